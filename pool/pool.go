@@ -1,0 +1,121 @@
+// Package pool defines what a backend owes the lease package, and the configuration and statistics that all backends
+// share. Programs use [Config] and [Stats]; the rest matters only to a backend.
+package pool
+
+import (
+	"context"
+	"database/sql"
+	"database/sql/driver"
+	"reflect"
+	"time"
+)
+
+// Pool is a bounded set of connections. Goroutines may share it.
+type Pool interface {
+	// Acquire waits its turn for a connection. It fails with a ConnectionTimeout, ErrUnavailable, ErrClosed or the
+	// context's error.
+	Acquire(ctx context.Context) (Conn, error)
+	// TryAcquire is Acquire, except that it returns nil, nil rather than queue.
+	TryAcquire(ctx context.Context) (Conn, error)
+	Info() Info
+	Stats() Stats
+	// Close refuses new checkouts and waits for the holders. If ctx ends first it returns the context's error, and
+	// the pool finishes closing when the last connection comes back. It is safe to repeat.
+	Close(ctx context.Context) error
+}
+
+// Conn is one checked-out connection. One goroutine uses it at a time, and none after Release. While [Rows] are open
+// only Status may be called.
+type Conn interface {
+	// Classify says what a statement would do, without doing it.
+	Classify(ctx context.Context, query string) (Class, error)
+	// Check reports whether the engine can compile a statement.
+	Check(ctx context.Context, query string) error
+	// Exec and Query may overwrite the elements of args.
+	Exec(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error)
+	Query(ctx context.Context, query string, args []driver.NamedValue) (Rows, error)
+	// Begin starts a transaction at depth 0, and a savepoint at any other.
+	Begin(ctx context.Context, depth int, opts sql.TxOptions) error
+	// Commit ends the level at depth. At depth 0 the transaction is over even if it fails.
+	Commit(ctx context.Context, depth int) error
+	// Rollback undoes the level at depth and all inside it. It sets its own deadline.
+	Rollback(depth int) error
+	// Raw passes the driver's own connection to fn.
+	Raw(ctx context.Context, fn func(native any) error) error
+	// Reset removes all connection state.
+	Reset(ctx context.Context) error
+	Status() Status
+	// Release rolls back any transaction, resets the connection if it is dirty, and frees its slot.
+	Release(dirty bool)
+}
+
+// Status is what a connection knows of itself and of the last call on it.
+type Status struct {
+	Slot   int // from 0 to Size-1, and unique among the connections in use
+	InTx   bool
+	Broken bool // no further statement can work
+
+	Unsent  bool  // the last call found the connection broken before it could have had any effect
+	Seen    Class // what running the last statement showed beyond its classification
+	Blocker int   // after a Busy error, the slot that held the lock, or else -1
+	Stalled bool  // a reader keeps the engine from trimming its log
+}
+
+// Class says what a statement does. Zero is a plain read, the only kind that may be cached.
+type Class uint8
+
+// The classes, which combine.
+const (
+	Volatile   Class = 1 << iota // may answer differently with no write in between
+	Locks                        // takes a lock or makes a setting that ends with the transaction
+	Write                        // changes stored data
+	State                        // changes the connection beyond the transaction
+	NeedsLease                   // has no effect that outlasts the connection's checkout
+	Doubt                        // may do anything
+	Boundary                     // begins or ends a transaction or savepoint
+	LastWrite                    // asks about the connection's last write
+)
+
+// Has reports whether c includes any of the classes in other.
+func (c Class) Has(other Class) bool { return c&other != 0 }
+
+// Rows is a result being read from a connection.
+type Rows interface {
+	Columns() *Columns
+	// Next fills dest with values that belong to the caller, or returns io.EOF.
+	Next(dest []driver.Value) error
+	// Close frees the connection, and returns the error that the driver's own Close would. With abort it may spoil
+	// an open transaction, to avoid reading what is left.
+	Close(abort bool) error
+}
+
+// Columns describes a result. It never changes, so goroutines may share it.
+type Columns struct {
+	Names []string
+	Types []ColumnType
+}
+
+// ColumnType holds the answers for a [sql.ColumnType].
+type ColumnType struct {
+	DatabaseType                         string
+	ScanType                             reflect.Type
+	Length, Precision, Scale             int64
+	HasLength, HasPrecision, MayHoldNull bool
+}
+
+// Info describes an open pool.
+type Info struct {
+	Config     Config // as in effect, with any password in URL hidden
+	Backend    string // "sqlite" or "postgres"
+	DriverName string // the name from which sqlx takes the bind type
+	NativeArgs bool   // arguments go to the driver as they are, not through database/sql's conversion
+	// Mask shortens a statement to one line with no literals or comments.
+	Mask func(query string) string
+}
+
+// Stats is a snapshot of a pool.
+type Stats struct {
+	Size, Open, InUse, Waiting int           // levels
+	Checkouts, Timeouts, Busy  uint64        // totals since Open
+	WaitTime                   time.Duration // total since Open
+}
