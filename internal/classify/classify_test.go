@@ -1,0 +1,87 @@
+package classify
+
+import (
+	"database/sql"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	_ "modernc.org/sqlite"
+
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
+)
+
+func TestText(t *testing.T) {
+	const script = pool.Volatile
+	for class, queries := range map[pool.Class][]string{
+		0: {
+			"SELECT 1;", "(select 1) UNION (SELECT 2)", "TABLE t", "SELECT t.update, 1 AS delete FROM t",
+			`SELECT "insert", 'for update', $$ nextval( $$ /* into */ -- delete`, "SELECT substring(a FROM 1 FOR 2)",
+		},
+		pool.Volatile: {
+			"", "SELECT 1; SELECT 2", "SHOW x", "SELECT CURRENT_DATE", "SELECT timestamp ' Now '", "SELECT * FROM pg_locks",
+			"EXPLAIN DELETE FROM t", "PRAGMA foreign_keys", "PRAGMA table_info(t)",
+		},
+		pool.Locks: {
+			"SELECT 1 FOR UPDATE", "select 1 for no key update", "SELECT 1 FOR KEY SHARE", "LOCK t", "SET LOCAL a = 1",
+			"SELECT set_config('a', ('b'), TRUE)", "SELECT pg_try_advisory_xact_lock(1)", "DECLARE c CURSOR FOR SELECT 1",
+			"CREATE TEMP TABLE t (a int) ON COMMIT DROP",
+		},
+		pool.Write: {
+			"/* select */ InSeRt INTO t VALUES (1) RETURNING a", "WITH d AS (DELETE FROM t RETURNING a) SELECT * FROM d",
+			"WITH x AS (SELECT 1) REPLACE INTO t SELECT * FROM x", "SELECT nextval('s')", "SELECT 1 INTO t", "VACUUM",
+			"CREATE TABLE temp (a int DEFAULT currval('s'))", "CREATE VIEW v AS SELECT pg_advisory_lock(1)",
+			"PRAGMA user_version = 3", "UPDATE t SET a = 1", "INSERT INTO temp VALUES (1)", "DROP TABLE temp.t",
+		},
+		pool.Write | pool.Volatile: {
+			"EXPLAIN (ANALYZE) DELETE FROM t", "SELECT nextval('s'), currval('s')", "DELETE FROM t; SELECT lastval()",
+		},
+		onlyState: {
+			"set ROLE x", "RESET ALL", "LISTEN a", "SELECT pg_catalog.pg_advisory_lock(1)", "ATTACH 'a' AS b",
+			"SELECT set_config('a', 'true', false)", "CREATE OR REPLACE TEMPORARY VIEW v AS SELECT 1",
+			`CREATE TABLE "temp".t (a)`, "PRAGMA foreign_keys = OFF", "PREPARE p AS DELETE FROM t",
+		},
+		pool.State:                          {"PRAGMA foreign_keys=ON", "PRAGMA main.journal_mode('wal')"},
+		onlyState | script:                  {"SET a = 1; SET b = 2"},
+		pool.State | pool.Write | script:    {"SET a = 1; DELETE FROM t"},
+		pool.Boundary | pool.NeedsLease:     {"BEGIN", "START TRANSACTION", "SAVEPOINT a"},
+		pool.Boundary:                       {"COMMIT", "ROLLBACK TO a"},
+		pool.Boundary | pool.Write | script: {"BEGIN; DELETE FROM t; END"},
+		pool.Volatile | pool.LastWrite:      {"SELECT lastval()"},
+		pool.Doubt:                          {"EXECUTE p", "nonsense", "SELECT set_config('a', 'b', $1)"},
+		pool.Doubt | pool.Write:             {"CALL p()", "DO $$ BEGIN END $$"},
+	} {
+		for _, query := range queries {
+			require.Equal(t, class, Text(sqltext.Postgres, query).Class, query)
+		}
+	}
+	require.Equal(t, []string{"f", "g"},
+		Text(sqltext.Postgres, `INSERT INTO t (a) SELECT s.F (1), "g"(2), f(3) WHERE a IN (1) AND 'h(' = ''`).Calls)
+}
+
+// FuzzReadsNeverWrite lets SQLite judge: what is classed as a read must not be refused by a read-only connection.
+func FuzzReadsNeverWrite(f *testing.F) {
+	for _, seed := range []string{
+		"SELECT a FROM t", "WITH x AS (SELECT 1) DELETE FROM t", "SELECT 1; DELETE FROM t", "SELECT [;] /* */ FROM t",
+		"WITH x AS (SELECT :a(')) INSERT INTO t VALUES (1) --'", "SELECT $a(');DELETE FROM t--'", "explain delete from t",
+	} {
+		f.Add(seed)
+	}
+	db, err := sql.Open("sqlite", ":memory:")
+	require.NoError(f, err)
+	defer db.Close()
+	db.SetMaxOpenConns(1)
+	_, err = db.Exec("CREATE TABLE t (a); PRAGMA query_only = on")
+	require.NoError(f, err)
+	f.Fuzz(func(t *testing.T, query string) {
+		Text(sqltext.Postgres, query)
+		v := Text(sqltext.SQLite, query)
+		if v.Class&^pool.Volatile != 0 || strings.Contains(strings.ToLower(query), "with") && !strings.HasPrefix(query, "WITH x AS (SELECT") {
+			return // other common table expressions may never end
+		}
+		if _, err := db.Exec(query, sql.Named("a(')", 1)); err != nil {
+			require.NotContains(t, err.Error(), "readonly database")
+		}
+	})
+}
