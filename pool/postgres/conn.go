@@ -1,0 +1,186 @@
+package postgres
+
+import (
+	"context"
+	"database/sql/driver"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/shard"
+)
+
+// conn is one slot of the pool. It belongs to the slot's holder.
+type conn struct {
+	pool *Pool
+	slot int
+	item *shard.Item[*conn]
+	args []any // reused from one statement to the next
+	checkout
+}
+
+// checkout is the part of a conn that starts afresh with each holder.
+type checkout struct {
+	held    *pgxpool.Conn
+	pgx     *pgx.Conn
+	session *session
+	last    *statement
+	rows    rows
+
+	started  time.Time // of the current statement
+	wasInTx  bool      // when it started
+	unsent   bool
+	retire   bool // close the connection rather than reuse it
+	prepares bool // the holder may have prepared statements of its own
+	readOnly bool // the holder may have asked for read-only transactions
+	altered  bool // the open transaction has changed the schema
+	// abandoned means that a transaction has ended by closing the connection, which then reports it open for ever.
+	abandoned bool
+}
+
+// Check implements [pool.Conn].
+func (c *conn) Check(ctx context.Context, query string) error {
+	err := c.begin(ctx)
+	if err == nil {
+		_, err = c.pgx.PgConn().Prepare(ctx, "", query, nil)
+		c.unsent = true // describing has no effect
+	}
+	return c.translate(ctx, err, false)
+}
+
+// Exec implements [pool.Conn].
+func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
+	s, err := c.start(ctx, query)
+	if err != nil {
+		return nil, err
+	}
+	tag, err := c.pgx.Exec(ctx, query, c.arguments(args, nil)...)
+	if len(args) > 0 && c.outdated(s, err) {
+		tag, err = c.pgx.Exec(ctx, query, c.arguments(args, nil)...)
+	}
+	if err = c.finish(ctx, s, err); err != nil {
+		return nil, err
+	}
+	return driver.RowsAffected(tag.RowsAffected()), nil
+}
+
+// Query implements [pool.Conn].
+func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue) (pool.Rows, error) {
+	s, err := c.start(ctx, query)
+	if err != nil {
+		return nil, err
+	}
+	if err = c.open(ctx, s, args); c.outdated(s, err) {
+		err = c.open(ctx, s, args)
+	}
+	if err != nil {
+		return nil, c.finish(ctx, s, err)
+	}
+	return &c.rows, nil
+}
+
+// Raw implements [pool.Conn]. The native connection is a *pgx.Conn.
+func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
+	if err := c.begin(ctx); err != nil {
+		return c.translate(ctx, err, false)
+	}
+	c.prepares, c.readOnly = true, true
+	err := fn(c.pgx)
+	if c.pgx.PgConn().IsBusy() { // fn left rows open
+		_ = c.pgx.Close(ctx)
+	}
+	if c.pgx.IsClosed() && !c.wasInTx && err != nil {
+		return outcomeUnknown(err)
+	}
+	return err
+}
+
+// begin opens any call that talks to the server.
+func (c *conn) begin(ctx context.Context) error {
+	c.unsent, c.wasInTx, c.started = false, c.inTx(), time.Now()
+	return c.ensureAlive(ctx)
+}
+
+func (c *conn) start(ctx context.Context, query string) (*statement, error) {
+	s, err := c.statement(ctx, query)
+	if err != nil {
+		return nil, err
+	}
+	c.prepares, c.readOnly = c.prepares || s.Prepares, c.readOnly || s.ReadOnly
+	if err = c.begin(ctx); err == nil && c.stale() && !c.keepsPrepared() && c.pgx.PgConn().TxStatus() != 'E' {
+		err = c.deallocate(ctx)
+		c.unsent = err != nil
+	}
+	return s, c.translate(ctx, err, false)
+}
+
+// arguments lays out the arguments for pgx, after any options.
+func (c *conn) arguments(args []driver.NamedValue, formats any) []any {
+	c.args = c.args[:0]
+	if formats != nil {
+		c.args = append(c.args, formats)
+	}
+	if c.stale() && c.keepsPrepared() {
+		c.args = append(c.args, pgx.QueryExecModeDescribeExec) // go round the outdated statements until the reset
+	}
+	for _, arg := range args {
+		c.args = append(c.args, arg.Value)
+	}
+	return c.args
+}
+
+// outdated reports whether the server refused a kept statement because another process changed the schema. Nothing
+// has run, and pgx has dropped the statement, so outside a transaction one more try is safe.
+func (c *conn) outdated(s *statement, err error) bool {
+	return err != nil && !c.wasInTx && !s.Script && isOutdatedPlan(err)
+}
+
+// finish notes what a statement has changed, and returns the error for the caller.
+func (c *conn) finish(ctx context.Context, s *statement, err error) error {
+	clear(c.args)
+	if s.Replans {
+		c.session.schema = neverPrepared
+	}
+	if c.altered = c.altered || s.Schema; s.Schema || s.Class.Has(pool.Boundary) {
+		c.announceSchema()
+	}
+	if err == nil {
+		c.session.lastUsed = time.Now()
+		return nil
+	}
+	if dberrors.Code(err) == codeNoFunction {
+		c.pool.catalog.forget(s)
+	}
+	return c.translate(ctx, err, s.Commits || !c.wasInTx && s.Class.Has(pool.Write|pool.Doubt))
+}
+
+func (c *conn) inTx() bool { return c.pgx.PgConn().TxStatus() != 'I' && !c.abandoned }
+
+// Status implements [pool.Conn].
+func (c *conn) Status() pool.Status {
+	inTx := c.inTx()
+	broken := c.pgx.IsClosed() || c.retire && !inTx
+	return pool.Status{Slot: c.slot, InTx: inTx, Broken: broken, Unsent: c.unsent && broken, Blocker: -1}
+}
+
+// Release implements [pool.Conn].
+func (c *conn) Release(dirty bool) {
+	defer c.pool.gate.Put(c.item)
+	defer c.detach()
+	if c.inTx() {
+		_ = c.Rollback(0) // a failure closes the connection
+	}
+	dirty = dirty || c.pool.alwaysReset || c.stale() && c.keepsPrepared()
+	if dirty || c.retire {
+		ctx, cancel := context.WithTimeout(context.Background(), c.pool.patience())
+		defer cancel()
+		if c.retire {
+			_ = c.pgx.Close(ctx)
+		} else {
+			_ = c.Reset(ctx) // likewise
+		}
+	}
+}

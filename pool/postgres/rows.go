@@ -1,0 +1,80 @@
+package postgres
+
+import (
+	"context"
+	"database/sql/driver"
+	"fmt"
+	"io"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/dblease/dblease/pool"
+)
+
+// rows is a connection's open result. It stays one row ahead of its reader, since pgx reports a statement's failure
+// only when asked for a row.
+type rows struct {
+	conn      *conn
+	ctx       context.Context
+	statement *statement
+	native    pgx.Rows
+	shape     *shape
+	primed    bool // native holds a row that Next has not returned
+	done      bool
+	err       error // as the caller sees it
+}
+
+func (c *conn) open(ctx context.Context, s *statement, args []driver.NamedValue) error {
+	native, _ := c.pgx.Query(ctx, s.query, c.arguments(args, c.pool.formats)...) // the error comes with the rows
+	r := &c.rows
+	*r = rows{conn: c, ctx: ctx, statement: s, native: native, primed: native.Next()}
+	if err := native.Err(); err != nil {
+		return err
+	}
+	if r.shape = s.shape.Load(); !r.shape.matches(native.FieldDescriptions()) {
+		r.shape = describe(c.pgx.TypeMap(), native.FieldDescriptions())
+		s.shape.Store(r.shape)
+	}
+	return nil
+}
+
+func (r *rows) Columns() *pool.Columns { return &r.shape.Columns }
+
+func (r *rows) Next(dest []driver.Value) error {
+	if !r.primed && !r.native.Next() {
+		if err := r.end(); err != nil {
+			return err
+		}
+		return io.EOF
+	}
+	r.primed = false
+	for i, src := range r.native.RawValues() {
+		var err error
+		if dest[i], err = decode(r.conn.pgx.TypeMap(), &r.shape.fields[i], src); err != nil {
+			return fmt.Errorf("dblease: cannot decode column %d: %w", i, err)
+		}
+	}
+	return nil
+}
+
+// Close reads what is left, as pgx must. If that takes long and cancelling can spoil nothing, it cancels.
+func (r *rows) Close(abort bool) error {
+	c := r.conn
+	if r.done || !abort && (c.wasInTx || r.statement.Class.Has(pool.Write|pool.Doubt|pool.State)) {
+		return r.end()
+	}
+	cancel := canceller(c.pgx.PgConn())
+	cancel.HandleCancel(r.ctx)
+	r.native.Close()
+	cancel.HandleUnwatchAfterCancel()
+	_ = r.end() // most likely our own cancellation
+	return nil
+}
+
+func (r *rows) end() error {
+	if !r.done {
+		r.native.Close()
+		r.done, r.err = true, r.conn.finish(r.ctx, r.statement, r.native.Err())
+	}
+	return r.err
+}

@@ -1,0 +1,79 @@
+package postgres
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// Begin implements [pool.Conn].
+func (c *conn) Begin(ctx context.Context, depth int, opts sql.TxOptions) error {
+	query := "BEGIN"
+	switch {
+	case depth > 0:
+		query = fmt.Sprint("SAVEPOINT dblease_", depth)
+		if opts.ReadOnly {
+			query += "; SET TRANSACTION"
+		}
+	case opts.Isolation == sql.LevelSnapshot:
+		query += " ISOLATION LEVEL REPEATABLE READ"
+	case opts.Isolation != sql.LevelDefault:
+		query += " ISOLATION LEVEL " + opts.Isolation.String()
+	}
+	if opts.ReadOnly {
+		query, c.readOnly = query+" READ ONLY", true
+	}
+	_, err := c.control(ctx, query)
+	c.unsent = err != nil // an empty transaction leaves no trace
+	return c.translate(ctx, err, false)
+}
+
+// Commit implements [pool.Conn].
+func (c *conn) Commit(ctx context.Context, depth int) error {
+	if depth > 0 {
+		_, err := c.control(ctx, fmt.Sprint("RELEASE dblease_", depth))
+		return c.translate(ctx, err, false)
+	}
+	tag, err := c.control(ctx, "COMMIT")
+	if err == nil && tag.String() == "ROLLBACK" {
+		return pgx.ErrTxCommitRollback
+	}
+	if err = c.translate(ctx, err, true); c.inTx() {
+		_ = c.Rollback(0) // the COMMIT was not sent, or was cancelled
+	}
+	return err
+}
+
+// Rollback implements [pool.Conn]. If it fails it closes the connection, which makes the server roll back.
+func (c *conn) Rollback(depth int) error {
+	ctx, cancel := context.WithTimeout(context.Background(), c.pool.patience())
+	defer cancel()
+	query := "ROLLBACK"
+	if depth > 0 {
+		query = fmt.Sprintf("ROLLBACK TO dblease_%d; RELEASE dblease_%[1]d", depth)
+	}
+	_, err := c.control(ctx, query)
+	if err != nil {
+		_ = c.pgx.Close(ctx)
+	}
+	if depth == 0 {
+		c.abandoned = err != nil
+		return nil
+	}
+	return err
+}
+
+// control sends a transaction boundary.
+func (c *conn) control(ctx context.Context, query string) (pgconn.CommandTag, error) {
+	if err := c.begin(ctx); err != nil {
+		return pgconn.CommandTag{}, err
+	}
+	tag, err := c.pgx.Exec(ctx, query)
+	c.session.lastUsed = time.Now()
+	c.announceSchema()
+	return tag, err
+}

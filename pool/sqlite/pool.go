@@ -1,0 +1,175 @@
+// Package sqlite is the SQLite backend, over modernc.org/sqlite.
+//
+// Connections use WAL mode with foreign keys on. Writers queue in order inside the process, and a commit is on the disk
+// before it is acknowledged. Functions and collations that the program registers with modernc before Open work.
+package sqlite
+
+import (
+	"context"
+	"database/sql/driver"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"modernc.org/sqlite"
+
+	"github.com/dblease/dblease/internal/dburl"
+	"github.com/dblease/dblease/internal/gate"
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/shard"
+)
+
+// Pool is a pool of connections to one SQLite database. Goroutines may share it.
+type Pool struct {
+	// Fixed once Open returns.
+	cfg       pool.Config
+	target    *target
+	tempDir   string
+	connector driver.Connector
+	functions map[string]pool.Class
+	conns     []*conn
+	gate      *gate.Gate[*conn]
+	writers   *shard.List[struct{}] // its one item is the right to write
+	walPath   string                // "" unless the database is in WAL mode
+	keepTimes bool                  // modernc formats times, not we
+
+	open    atomic.Int32
+	writer  atomic.Int32 // the slot that has the right to write, or -1
+	walTrim int64        // the WAL size at which to trim it; guarded by the right to write
+}
+
+// Option adjusts a pool. None is needed yet.
+type Option func(*Pool)
+
+// Open opens the database that cfg.URL names, and creates the file if there is none.
+func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
+	cfg, err := cfg.Resolve()
+	if err != nil {
+		return nil, err
+	}
+	if cfg.TransactionPooling {
+		return nil, errors.New("dblease: Config.TransactionPooling is set, but DATABASE_URL is for SQLite")
+	}
+	t, err := parseURL(cfg.URL)
+	if err != nil {
+		return nil, err
+	}
+	if millis, err := strconv.Atoi(t.pragma("busy_timeout")); err == nil {
+		cfg.BusyTimeout = time.Duration(millis) * time.Millisecond
+	}
+	p := &Pool{cfg: cfg, target: t, keepTimes: t.formatsTimes(), walTrim: walLimit}
+	p.writer.Store(-1)
+	p.writers = shard.New([]struct{}{{}}, 1, cfg.BusyTimeout)
+	for slot := range cfg.Size {
+		p.conns = append(p.conns, &conn{pool: p, slot: slot})
+	}
+	p.gate = gate.New(p.conns, cfg)
+	for _, opt := range opts {
+		opt(p)
+	}
+	if err := p.openFirst(ctx); err != nil {
+		p.finish()
+		return nil, fmt.Errorf("dblease: DATABASE_URL: cannot open %q: %w", dburl.Redact(t.path), err)
+	}
+	return p, nil
+}
+
+// openFirst opens one connection, to fail early and to learn what holds for all.
+func (p *Pool) openFirst(ctx context.Context) (err error) {
+	if p.target.path == "" {
+		// A true in-memory database would be private to one connection.
+		if p.tempDir, err = os.MkdirTemp("", "dblease-"); err != nil {
+			return err
+		}
+		p.target.path = filepath.Join(p.tempDir, "memory.db")
+		p.target.pragmas = slices.Insert(p.target.pragmas, 0, pragma{"synchronous", "off"})
+	}
+	if _, err := os.Stat(filepath.Dir(p.target.path)); errors.Is(err, os.ErrNotExist) {
+		return errors.New("its folder does not exist")
+	}
+	if info, err := os.Stat(p.target.path); err == nil && info.IsDir() {
+		return errors.New("it is a folder")
+	}
+	if p.connector, err = sqlite.NewConnector(p.target.dsn()); err != nil {
+		return err
+	}
+	c := p.conns[0]
+	if err := c.open(ctx); err != nil {
+		return err
+	}
+	if err := c.checkPragmaNames(); err != nil {
+		return err
+	}
+	if p.functions, err = c.listFunctions(); err != nil {
+		return err
+	}
+	p.walPath, err = c.findWAL()
+	return err
+}
+
+// Acquire implements [pool.Pool].
+func (p *Pool) Acquire(ctx context.Context) (pool.Conn, error) {
+	item, err := p.gate.Wait(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return p.connect(ctx, item)
+}
+
+// TryAcquire implements [pool.Pool].
+func (p *Pool) TryAcquire(ctx context.Context) (pool.Conn, error) {
+	if item := p.gate.TryGet(); item != nil {
+		return p.connect(ctx, item)
+	}
+	return nil, nil
+}
+
+func (p *Pool) connect(ctx context.Context, item *shard.Item[*conn]) (pool.Conn, error) {
+	c := item.Value
+	c.item = item
+	if c.native == nil {
+		opened := false
+		defer func() { // also when a connection hook panics
+			if !opened {
+				c.Release(true)
+			}
+		}()
+		if err := c.Reset(ctx); err != nil {
+			return nil, err
+		}
+		opened = true
+	}
+	return c, nil
+}
+
+// Info implements [pool.Pool].
+func (p *Pool) Info() pool.Info {
+	cfg := p.cfg
+	cfg.URL, cfg.OnConnect = dburl.Redact(cfg.URL), slices.Clone(cfg.OnConnect)
+	return pool.Info{Config: cfg, Backend: dburl.SQLite, DriverName: "sqlite3", Mask: sqltext.SQLite.Mask}
+}
+
+// Stats implements [pool.Pool].
+func (p *Pool) Stats() pool.Stats { return p.gate.Stats(int(p.open.Load())) }
+
+// Close implements [pool.Pool]. It checkpoints the WAL, and removes a temporary database.
+func (p *Pool) Close(ctx context.Context) error { return p.gate.Close(ctx, p.finish) }
+
+func (p *Pool) finish() {
+	for _, c := range p.conns {
+		if c.native != nil && p.open.Load() == 1 && p.walPath != "" && !p.target.readOnly() {
+			c.checkpoint(0) // closing does this too, but only if no other process has the file open
+		}
+		c.close()
+	}
+	p.writers.Close()
+	if p.tempDir != "" {
+		_ = os.RemoveAll(p.tempDir) // the system clears its temporary folder in the end
+	}
+}

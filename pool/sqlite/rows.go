@@ -1,0 +1,90 @@
+package sqlite
+
+import (
+	"cmp"
+	"context"
+	"database/sql/driver"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/dblease/dblease/pool"
+)
+
+type nativeRows interface {
+	driver.RowsColumnTypeDatabaseTypeName
+	driver.RowsColumnTypeScanType
+	driver.RowsColumnTypeLength
+}
+
+// rows is a connection's open result.
+type rows struct {
+	conn      *conn
+	ctx       context.Context
+	statement *statement
+	native    nativeRows
+	err       error // what Next failed with, as the caller saw it
+}
+
+// describe reuses the statement's last description if it still holds. SQLite's types follow the first row.
+func (r *rows) describe() {
+	names, known := r.native.Columns(), r.statement.columns
+	same := known != nil && slices.Equal(known.Names, names)
+	for i := 0; same && i < len(names); i++ {
+		same = known.Types[i].ScanType == r.native.ColumnTypeScanType(i) &&
+			known.Types[i].DatabaseType == r.native.ColumnTypeDatabaseTypeName(i)
+	}
+	if same {
+		return
+	}
+	types := make([]pool.ColumnType, len(names))
+	for i := range types {
+		t := &types[i]
+		t.DatabaseType, t.ScanType = r.native.ColumnTypeDatabaseTypeName(i), r.native.ColumnTypeScanType(i)
+		t.Length, t.HasLength = r.native.ColumnTypeLength(i)
+		t.MayHoldNull = true
+	}
+	r.statement.columns = &pool.Columns{Names: names, Types: types}
+}
+
+func (r *rows) Columns() *pool.Columns { return r.statement.columns }
+
+func (r *rows) Next(dest []driver.Value) error {
+	c := r.conn
+	var err error
+	// modernc watches the context only up to the first row. A write has happened by then, so it is read to its end.
+	if !r.statement.Class.Has(pool.Write) {
+		err = r.ctx.Err()
+	}
+	if err == nil {
+		c.inEngine = true
+		err = r.native.Next(dest)
+		c.inEngine = false
+	}
+	if err != nil && err != io.EOF {
+		r.err = r.end(err)
+		return r.err
+	}
+	if loc := c.pool.target.location; loc != nil {
+		for i, v := range dest {
+			if t, ok := v.(time.Time); ok {
+				dest[i] = t.In(loc)
+			}
+		}
+	}
+	return err
+}
+
+func (r *rows) Close(bool) error {
+	if r.err != nil {
+		return nil
+	}
+	return r.end(nil)
+}
+
+// end resets the statement, which is when a write with RETURNING commits.
+func (r *rows) end(err error) error {
+	err = cmp.Or(err, r.native.Close())
+	r.native, r.ctx = nil, nil
+	return r.conn.finish(&r.statement.Verdict, err)
+}

@@ -1,0 +1,116 @@
+package sqlite
+
+import (
+	"context"
+	"database/sql/driver"
+	"strings"
+	"time"
+
+	"modernc.org/sqlite"
+
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
+)
+
+const (
+	keptStatements = 256      // for each connection
+	keptLength     = 16 << 10 // a longer statement is compiled anew each time
+
+	// timeFormat is in UTC with no offset, as CURRENT_TIMESTAMP writes it, so that times compare correctly as text.
+	timeFormat = "2006-01-02 15:04:05.999999999"
+)
+
+// statement is a text with its verdict and, if it is kept, its compiled form. It belongs to one connection.
+type statement struct {
+	classify.Verdict
+	query    string
+	compiled compiledStmt
+	columns  *pool.Columns // of its last result
+}
+
+type compiledStmt interface {
+	driver.Stmt
+	driver.StmtExecContext
+	driver.StmtQueryContext
+}
+
+func (s *statement) close() {
+	_ = s.compiled.Close() // repeats the error of its last run, if any
+	s.compiled = nil
+}
+
+// Classify implements [pool.Conn].
+func (c *conn) Classify(ctx context.Context, query string) (pool.Class, error) {
+	s, err := c.statement(ctx, query)
+	return s.Class, err
+}
+
+// Check implements [pool.Conn]. Of a script it checks the first statement, on which the rest may depend.
+func (c *conn) Check(ctx context.Context, query string) error {
+	s, err := c.statement(ctx, query)
+	if err != nil || s.compiled != nil || s.Pragma {
+		return err
+	}
+	compiled, err := c.native.PrepareContext(ctx, s.First)
+	if err != nil {
+		return c.translate(err)
+	}
+	return compiled.Close()
+}
+
+// statement finds or makes the statement for a text. It returns one even with an error.
+func (c *conn) statement(ctx context.Context, query string) (*statement, error) {
+	c.status = pool.Status{Blocker: -1}
+	if c.last != nil && c.last.query == query {
+		return c.last, nil
+	}
+	s, ok := c.kept.Get(query)
+	if !ok {
+		s = &statement{query: query, Verdict: classify.Text(sqltext.SQLite, query)}
+		if s.Data && !s.Script && len(query) <= keptLength {
+			// First has no semicolon, after which modernc would take even a newline for a script.
+			compiled, err := c.native.PrepareContext(ctx, s.First)
+			if err != nil {
+				return s, c.translate(err)
+			}
+			s.compiled = compiled.(compiledStmt)
+			s.Class |= c.status.Seen
+			c.kept.Add(query, s)
+		}
+	}
+	c.last = s
+	return s, nil
+}
+
+// authorize hears from SQLite what the statement being compiled uses, through views and triggers too. That also
+// happens in the middle of a run, after a schema change.
+func (c *conn) authorize(action sqlite.AuthorizerActionCode, table, function, _, _ string) sqlite.AuthorizerReturnCode {
+	switch action {
+	case sqlite.AuthFunction:
+		class, known := c.pool.functions[strings.ToLower(function)]
+		if !known {
+			class = pool.Doubt
+		}
+		c.status.Seen |= class
+	case sqlite.AuthRead:
+		if classify.LiveRelation(strings.ToLower(table)) {
+			c.status.Seen |= pool.Volatile
+		}
+	}
+	return sqlite.AuthorizerOK
+}
+
+// bind turns the arguments into what modernc accepts.
+func (c *conn) bind(args []driver.NamedValue) {
+	for i := range args {
+		switch v := args[i].Value.(type) {
+		case int:
+			args[i].Value = int64(v)
+		case time.Time:
+			if !c.pool.keepTimes {
+				args[i].Value = v.UTC().Format(timeFormat)
+			}
+		}
+	}
+}

@@ -1,0 +1,117 @@
+package sqlite
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/pool"
+)
+
+var errRolledBack = fmt.Errorf("dblease: an earlier failure made SQLite roll the whole transaction back: %w",
+	sql.ErrTxDone)
+
+// Begin implements [pool.Conn]. Every SQLite transaction is serializable, which meets any isolation level.
+func (c *conn) Begin(ctx context.Context, depth int, opts sql.TxOptions) error {
+	c.status = pool.Status{Blocker: -1}
+	var err error
+	switch {
+	case c.lost:
+		return errRolledBack
+	case depth > 0:
+		err = c.run(fmt.Sprint("SAVEPOINT dblease_", depth))
+	case opts.ReadOnly:
+		err = c.run("BEGIN")
+	default:
+		err = c.beginImmediate(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	c.inTx = true
+	if opts.ReadOnly && c.readOnly == 0 {
+		c.readOnly = depth + 1
+	}
+	return nil
+}
+
+// beginImmediate takes the write lock first, because a transaction that asks for it after reading can fail at once.
+func (c *conn) beginImmediate(ctx context.Context) error {
+	if err := c.lock(ctx); err != nil {
+		return err
+	}
+	c.pool.writer.Store(-1) // until this succeeds, the lock may be another process's
+	_, err := c.native.ExecContext(ctx, "BEGIN IMMEDIATE", nil)
+	c.restoreBusyTimeout()
+	if err != nil {
+		_ = c.run("ROLLBACK") // a cancelled BEGIN may have begun
+		c.unlock()
+		return c.translate(err)
+	}
+	c.pool.writer.Store(int32(c.slot))
+	return nil
+}
+
+// Commit implements [pool.Conn]. It does not watch the context, so that its outcome is always known.
+func (c *conn) Commit(_ context.Context, depth int) error {
+	c.status = pool.Status{Blocker: -1}
+	if c.lost {
+		_ = c.Rollback(depth)
+		return errRolledBack
+	}
+	c.leave(depth)
+	if depth > 0 {
+		return c.run(fmt.Sprint("RELEASE dblease_", depth))
+	}
+	c.committed = false
+	err := c.run("COMMIT")
+	if err != nil {
+		_ = c.run("ROLLBACK") // a deferred foreign key leaves the transaction open
+	}
+	c.inTx = err != nil && c.probeTx()
+	return c.finish(&classify.Verdict{Class: pool.Write, Commits: true}, err)
+}
+
+// Rollback implements [pool.Conn].
+func (c *conn) Rollback(depth int) error {
+	c.leave(depth)
+	if depth > 0 {
+		if c.lost {
+			return nil
+		}
+		return c.run(fmt.Sprintf("ROLLBACK TO dblease_%d; RELEASE dblease_%[1]d", depth))
+	}
+	if err := c.run("ROLLBACK"); err != nil && c.probeTx() {
+		c.close()
+		return err
+	}
+	c.inTx, c.lost = false, false
+	c.unlock()
+	return nil
+}
+
+func (c *conn) leave(depth int) {
+	if c.readOnly > depth {
+		c.readOnly = 0
+	}
+}
+
+// endLost fails the rest of a transaction that the engine has rolled back, which would otherwise commit statement by
+// statement. Only the caller's own COMMIT or ROLLBACK ends that.
+func (c *conn) endLost(v *classify.Verdict) error {
+	if v.Script || !v.Commits && !v.RollsBack {
+		return errRolledBack
+	}
+	c.lost = false
+	if v.Commits {
+		c.inTx = false
+		return errRolledBack
+	}
+	return c.run("BEGIN") // for the ROLLBACK to end
+}
+
+// probeTx reports whether a transaction is open, which modernc has no call to tell. A bare BEGIN takes no lock.
+func (c *conn) probeTx() bool {
+	return c.run("BEGIN") != nil || c.run("COMMIT") != nil
+}
