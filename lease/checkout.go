@@ -1,0 +1,164 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	dberrors "github.com/dblease/dblease/errors"
+)
+
+// checkOut gets the lease a connection. The caller has the turn, and start is a recent reading of the clock.
+func (l *lease) checkOut(ctx context.Context, start time.Duration) error {
+	db := l.db
+	conn, err := db.pool.TryAcquire(ctx)
+	s, now := session{conn: conn}, start
+	if conn == nil && err == nil {
+		s, err = l.await(ctx, start)
+		now = db.now()
+	}
+	if err == nil {
+		l.attach(s, start, now)
+		return nil
+	}
+	l.mu.Lock()
+	l.activity.totals.Wait += db.now() - start
+	l.mu.Unlock()
+	if timeout, ok := errors.AsType[*dberrors.ConnectionTimeout](err); ok {
+		timeout.Waited, timeout.Holders = now-start, db.Holders()
+		db.warn("dblease: the pool is exhausted", "lease", l.describeName(), "error", err)
+	}
+	return err
+}
+
+// await gets a connection from a full pool.
+//
+// An anonymous lease may be the code of a holder, which will not let go until it is served. So it takes an idle
+// lease's connection directly, and while it waits every lease gives its connection up after each statement. It raises
+// urgent and then looks for an idle lease; a lease goes idle and looks at urgent under the mu that the search takes. So
+// one of the two always sees the other.
+func (l *lease) await(ctx context.Context, start time.Duration) (session, error) {
+	db := l.db
+	if l.anonymous && !db.closing.Load() {
+		db.urgent.Add(1)
+		defer db.urgent.Add(-1)
+		if idle, _ := db.seizeIdle(0); idle != nil {
+			defer idle.give()
+			db.slots[idle.status.Slot].handovers.Add(1)
+			return idle.detach(), nil
+		}
+	}
+	db.queue.add(l, start)
+	defer db.queue.remove(l)
+	conn, err := db.pool.Acquire(ctx)
+	return session{conn: conn}, err
+}
+
+// seizeIdle takes the turn of the unpinned holder that has been idle longest, if that is at least minIdle. Otherwise it
+// returns how soon one may qualify.
+func (db *DB) seizeIdle(minIdle time.Duration) (*lease, time.Duration) {
+	for {
+		var best *lease
+		var bestSince time.Duration
+		for i := range db.slots {
+			if l := db.slots[i].holder.Load(); l != nil {
+				l.mu.Lock()
+				if l.reclaimableLocked() && (best == nil || l.activity.idleSince < bestSince) {
+					best, bestSince = l, l.activity.idleSince
+				}
+				l.mu.Unlock()
+			}
+		}
+		if best == nil {
+			return nil, minIdle
+		}
+		if left := minIdle - (db.now() - bestSince); left > 0 {
+			return nil, left
+		}
+		best.mu.Lock()
+		seized := best.reclaimableLocked() && best.activity.idleSince == bestSince
+		best.busy = best.busy || seized
+		best.mu.Unlock()
+		if seized { // or else it has woken meanwhile, and will not be chosen again
+			return best, 0
+		}
+	}
+}
+
+func (l *lease) reclaimableLocked() bool { return !l.busy && l.conn != nil && !l.pinnedLocked() }
+
+// queue knows who waits in the pool, and reclaims idle connections for as long as anyone does.
+type queue struct {
+	mu      sync.Mutex // guards all fields
+	waiting map[*lease]time.Duration
+	timer   *time.Timer
+	armed   bool
+}
+
+func (q *queue) add(l *lease, since time.Duration) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.waiting == nil {
+		q.waiting = map[*lease]time.Duration{}
+	}
+	q.waiting[l] = since
+	if l.db.info.Config.ReclaimIdle > 0 && !q.armed {
+		q.armed, q.timer = true, time.AfterFunc(0, l.db.reclaim)
+	}
+}
+
+func (q *queue) remove(l *lease) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	delete(q.waiting, l)
+}
+
+func (q *queue) stop() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.timer != nil {
+		q.timer.Stop()
+	}
+}
+
+// reclaim returns one long-idle connection to the pool for each waiter, and comes back while there are more waiters.
+func (db *DB) reclaim() {
+	q := &db.queue
+	q.mu.Lock()
+	wanted := len(q.waiting)
+	q.mu.Unlock()
+	next := db.info.Config.ReclaimIdle
+	for range wanted {
+		idle, left := db.seizeIdle(db.info.Config.ReclaimIdle)
+		if idle == nil {
+			next = left
+			break
+		}
+		idle.release()
+		idle.give()
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.armed = len(q.waiting) > 0; q.armed {
+		q.timer.Reset(next)
+	}
+}
+
+// Yield gives the lease's connection back to the pool, and reports whether it did: it does not if there is none, or if
+// it is pinned. The lease and its cache go on, and the next statement takes a connection again. Call it before slow
+// work that needs no database.
+func (db *DB) Yield(ctx context.Context) bool {
+	l := db.route(ctx).home
+	if l == nil || l.take(ctx) != nil {
+		return false
+	}
+	defer l.give()
+	l.mu.Lock()
+	free := l.conn != nil && !l.pinnedLocked()
+	l.mu.Unlock()
+	if free {
+		l.release()
+	}
+	return free
+}

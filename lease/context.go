@@ -1,0 +1,109 @@
+package lease
+
+import "context"
+
+// scope is a context that carries a lease of one DB, or else only modes. Scopes form their own chain, so that a
+// statement makes one context lookup however many leases and modes surround it. A scope never changes.
+type scope struct {
+	context.Context
+	outer *scope
+	modes
+
+	lease   *lease
+	tx      *txn // the innermost InTx
+	request bool // made by Middleware
+}
+
+// modes are inherited by inner scopes.
+type modes struct {
+	cached, uncached, streaming bool
+}
+
+type scopeKey struct{}
+
+func (s *scope) Value(key any) any {
+	if key == (scopeKey{}) {
+		return s
+	}
+	return s.Context.Value(key)
+}
+
+// within returns a scope inside ctx that changes nothing yet.
+func within(ctx context.Context) scope {
+	s := scope{Context: ctx}
+	if s.outer, _ = ctx.Value(scopeKey{}).(*scope); s.outer != nil {
+		s.modes = s.outer.modes
+	}
+	return s
+}
+
+// route is where a context sends a DB's statements.
+type route struct {
+	home      *lease // nil if there is none
+	tx        *txn
+	cache     bool
+	streaming bool
+}
+
+func (db *DB) route(ctx context.Context) route {
+	s, _ := ctx.Value(scopeKey{}).(*scope)
+	return s.route(db)
+}
+
+func (s *scope) route(db *DB) route {
+	for at := s; at != nil; at = at.outer {
+		if at.lease != nil && at.lease.db == db {
+			cache := (at.request || s.cached) && !s.uncached && !s.streaming && at.tx == nil && !db.cache.Disabled
+			return route{home: at.lease, tx: at.tx, cache: cache, streaming: s.streaming}
+		}
+	}
+	return route{}
+}
+
+// Uncached returns a context whose reads go to the database. Its writes still invalidate.
+func Uncached(ctx context.Context) context.Context {
+	s := within(ctx)
+	s.cached, s.uncached = false, true
+	return &s
+}
+
+// Cached returns a context in which a lease from Run or Acquire caches reads, as a request's does.
+func Cached(ctx context.Context) context.Context {
+	s := within(ctx)
+	s.cached, s.uncached = true, false
+	return &s
+}
+
+// Streaming returns a context for a long-lived handler, such as an event stream. Its reads are not cached, and its
+// lease gives the connection back now and after each statement, unless it is pinned.
+func Streaming(ctx context.Context) context.Context {
+	s := within(ctx)
+	s.streaming = true
+	s.eachLease(func(l *lease) { l.update(func() { l.yielding = true }) })
+	return &s
+}
+
+// SetName names the lease in ctx, for routers that do not set the request's Pattern. The name becomes a metric label,
+// so it should come from a small set.
+func SetName(ctx context.Context, name string) {
+	s := within(ctx)
+	s.eachLease(func(l *lease) {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.name.set = name
+	})
+}
+
+// Detach returns a context with the values of ctx but no lease, transaction or cancellation, for work that outlives
+// its request.
+func Detach(ctx context.Context) context.Context { return withoutLease(context.WithoutCancel(ctx)) }
+
+func withoutLease(ctx context.Context) context.Context { return &scope{Context: ctx} }
+
+func (s *scope) eachLease(fn func(*lease)) {
+	for ; s != nil; s = s.outer {
+		if s.lease != nil {
+			fn(s.lease)
+		}
+	}
+}

@@ -1,0 +1,117 @@
+// Package lease ties a database connection to a unit of work: an HTTP request, or a function passed to [DB.Run].
+//
+// The lease travels in the context. It takes a connection at its first statement and returns it at its end, with any
+// transaction rolled back and any connection state removed. A statement whose context has no lease borrows a
+// connection, as it would with database/sql.
+//
+// Locks are taken in one order: a lease's turn, a slot in the pool, the backend's write lock. Mutexes are leaves: no
+// code waits, does I/O or calls the user while it holds one.
+package lease
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jmoiron/sqlx"
+
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/reqcache"
+)
+
+// DB is a pool of connections with the methods of [sqlx.DB] and [sql.DB]. Goroutines may share it.
+//
+// Methods that take no context, such as Get and Exec, cannot see a lease. They borrow a second connection and run
+// outside any InTx.
+type DB struct {
+	*sqlx.DB
+
+	// Fixed once New returns.
+	sql    *sql.DB
+	pool   pool.Pool
+	info   pool.Info
+	cache  reqcache.Config
+	logger *slog.Logger // nil means slog's default at the time of use
+	setup  *setup
+	epoch  time.Time
+	slots  []slot
+
+	writes  atomic.Uint64 // raised whenever a write may have become visible
+	urgent  atomic.Int32  // waiters that may take a connection from an idle lease
+	closing atomic.Bool
+	calls   sync.Pool // of *call
+
+	// Each of these has its own lock.
+	queue    queue
+	prepared preparedSet
+	throttle throttle
+}
+
+// Option configures a [DB].
+type Option func(*DB)
+
+// WithCache sets the limits of each request's cache.
+func WithCache(cfg reqcache.Config) Option { return func(db *DB) { db.cache = cfg } }
+
+// WithLogger sends warnings to logger and not to slog's default.
+func WithLogger(logger *slog.Logger) Option { return func(db *DB) { db.logger = logger } }
+
+// New wraps a pool, which the DB then owns.
+func New(p pool.Pool, opts ...Option) *DB {
+	db := &DB{pool: p, info: p.Info(), epoch: time.Now()}
+	db.slots = make([]slot, db.info.Config.Size)
+	db.calls.New = func() any { return new(call) }
+	for _, opt := range opts {
+		opt(db)
+	}
+	db.sql = sql.OpenDB(connector{db})
+	db.sql.SetMaxIdleConns(idleVirtualConns)
+	db.DB = sqlx.NewDb(db.sql, db.info.DriverName)
+	return db
+}
+
+// SQL returns the DB as a [sql.DB], for libraries that need one. Its statements use the lease in their context.
+// Closing it closes the pool. Do not call its pool setters, which would only limit calls in flight.
+func (db *DB) SQL() *sql.DB { return db.sql }
+
+// Info describes the backend and the configuration in effect.
+func (db *DB) Info() pool.Info { return db.pool.Info() }
+
+// Shutdown refuses new checkouts, waits for the leases that hold connections, and closes the pool. If ctx ends first,
+// it returns an error that names them, and each connection is closed when it comes back.
+func (db *DB) Shutdown(ctx context.Context) error {
+	db.closing.Store(true)
+	err := db.pool.Close(ctx)
+	if err != nil {
+		err = fmt.Errorf("dblease: shutting down with connections still held by %v: %w", db.Holders(), err)
+	}
+	db.queue.stop()
+	_ = db.sql.Close() // its connections own nothing
+	return err
+}
+
+// Close is [DB.Shutdown], bounded by the pool's Timeout.
+func (db *DB) Close() error {
+	ctx, cancel := context.WithTimeout(context.Background(), db.info.Config.Timeout)
+	defer cancel()
+	return db.Shutdown(ctx)
+}
+
+// SetMaxOpenConns does nothing: the size is fixed at Open.
+func (db *DB) SetMaxOpenConns(int) {}
+
+// SetMaxIdleConns does nothing: the size is fixed at Open.
+func (db *DB) SetMaxIdleConns(int) {}
+
+// SetConnMaxLifetime does nothing: lifetimes are the backend's.
+func (db *DB) SetConnMaxLifetime(time.Duration) {}
+
+// SetConnMaxIdleTime does nothing: lifetimes are the backend's.
+func (db *DB) SetConnMaxIdleTime(time.Duration) {}
+
+// now reads the monotonic clock, at half the cost of time.Now.
+func (db *DB) now() time.Duration { return time.Since(db.epoch) }

@@ -1,0 +1,171 @@
+package lease
+
+import (
+	"cmp"
+	"database/sql/driver"
+	"io"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/reqcache"
+)
+
+const (
+	readAhead   = 256 << 10 // bytes of a result read before the first row is handed out
+	bufferLimit = 16 << 20  // bytes of a stream read to make way for another statement
+)
+
+// appetite says how much of a result its reader wants.
+type appetite uint8
+
+const (
+	wantStream appetite = iota // what is beyond the read-ahead follows as it is needed
+	wantAll
+	wantFirst // what is beyond the read-ahead is dropped
+)
+
+// result is rows that have been read from a connection.
+type result struct {
+	columns  *pool.Columns
+	values   []driver.Value // row after row
+	rows     int
+	size     int   // roughly, in bytes
+	done     bool  // no rows follow these
+	err      error // what follows them instead
+	closeErr error // what closing the rows reports
+	shared   bool  // a cache holds the values too, so they must not change and bytes are copied out
+}
+
+// fill reads rows until the result has limit bytes or ends. At the end it closes src.
+func (r *result) fill(src pool.Rows, limit int) {
+	const slotSize, boxSize = 16, 24
+	width := len(r.columns.Names)
+	for r.size < limit {
+		at := len(r.values)
+		r.values = slices.Grow(r.values, width)[:at+width]
+		if err := src.Next(r.values[at:]); err != nil {
+			clear(r.values[at:])
+			r.values, r.done, r.closeErr = r.values[:at], true, src.Close(false)
+			if r.err = r.closeErr; err != io.EOF {
+				r.err = err
+			}
+			return
+		}
+		r.rows++
+		r.size += 1 + width*(slotSize+boxSize)
+		for _, value := range r.values[at:] {
+			switch v := value.(type) {
+			case string:
+				r.size += len(v)
+			case []byte:
+				r.size += len(v)
+			}
+		}
+	}
+}
+
+// read runs the call as a query, or answers it from the cache. The result lasts until the call is recycled, unless it
+// is shared. A stream comes back if more rows follow.
+func (c *call) read(want appetite) (r *result, s *stream, err error) {
+	if err := c.open(); err != nil {
+		return nil, nil, err
+	}
+	if c.cache = c.cache && c.makeCacheKey(); c.cache {
+		if r := c.lookUp(); r != nil {
+			return r, nil, nil
+		}
+	}
+	err = c.do(func() (err error) {
+		s, err = c.fetch(want)
+		return err
+	})
+	return &c.result, s, err
+}
+
+func (c *call) fetch(want appetite) (*stream, error) {
+	if err := c.admit(); err != nil {
+		return nil, err
+	}
+	l, r := c.lease, &c.result
+	var stamp reqcache.Stamp
+	if c.cache = c.cache && c.home != nil; c.cache {
+		stamp = c.home.stamp(c.start)
+	}
+	src, err := l.conn.Query(c.ctx, c.query, c.args)
+	if err != nil {
+		return nil, c.conclude(err)
+	}
+	r.columns = src.Columns()
+	limit := readAhead
+	if want == wantAll || c.class.Has(pool.Write) {
+		limit = math.MaxInt
+	}
+	r.fill(src, limit)
+	complete := r.done && r.err == nil
+	switch {
+	case r.done:
+	case want == wantStream:
+		return c.startStream(src), nil
+	default:
+		r.done, r.closeErr = true, src.Close(false)
+	}
+	failure := cmp.Or(r.err, r.closeErr)
+	if err := c.conclude(failure); err != nil && (err != failure || r.rows == 0 || c.class.Has(pool.Write)) {
+		return nil, err // otherwise the rows before the failure come first
+	}
+	if c.cache && complete && c.class == 0 && !l.status.InTx {
+		c.home.remember(c.cacheKey, r, stamp)
+	}
+	return nil, nil
+}
+
+// makeCacheKey reports false if the arguments cannot be keyed exactly.
+func (c *call) makeCacheKey() (ok bool) {
+	c.cacheKey = reqcache.AppendText(reqcache.AppendText(c.cacheKey, c.query), c.key)
+	for _, arg := range c.args {
+		if text, isText := arg.Value.(string); isText && c.db.info.NativeArgs && classify.NamesClock(text) {
+			return false
+		}
+		if c.cacheKey, ok = reqcache.AppendValue(reqcache.AppendText(c.cacheKey, arg.Name), arg.Value); !ok {
+			return false
+		}
+	}
+	return true
+}
+
+func (c *call) lookUp() *result {
+	l := c.home
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	r, ok := l.cache.Get(c.cacheKey, l.stamp(c.start))
+	if !ok || l.ended.Load() {
+		return nil
+	}
+	l.activity.totals.CacheHits++
+	c.db.slots[l.activity.slot].cacheHits.Add(1)
+	return r
+}
+
+// stamp returns the version of the data as this lease sees it. Both counts only rise, so their sum changes with either.
+func (l *lease) stamp(now time.Duration) reqcache.Stamp {
+	version := l.writes.Load()
+	if !l.db.cache.OwnWritesOnly {
+		version += l.db.writes.Load()
+	}
+	return reqcache.Stamp{Version: version, Time: now}
+}
+
+func (l *lease) remember(key []byte, r *result, read reqcache.Stamp) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ended.Load() || !l.cache.Fits(key, r.size) {
+		return
+	}
+	r.shared = true
+	kept := *r
+	kept.values = slices.Clone(r.values)
+	l.cache.Put(key, &kept, r.size, read)
+}
