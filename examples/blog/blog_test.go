@@ -1,0 +1,85 @@
+package main
+
+import (
+	"bufio"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	"github.com/dblease/dblease"
+	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/reqcache"
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv("BE_THE_BLOG") != "" {
+		main()
+		return
+	}
+	goleak.VerifyTestMain(m)
+}
+
+func TestPages(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		var log testdb.Log
+		db, err := dblease.Open(t.Context(), pool.Config{URL: b.URL(t), Size: 1, Timeout: 200 * time.Millisecond},
+			lease.WithLogger(log.Logger()), lease.WithCache(reqcache.Config{MaxAge: -1}))
+		require.NoError(t, err)
+		defer db.Close()
+		require.NoError(t, migrate(t.Context(), db))
+		require.NoError(t, migrate(t.Context(), db))
+		site := db.Middleware(routes(db))
+		call := func(status int, method, path, form string) string {
+			w, r := httptest.NewRecorder(), httptest.NewRequest(method, path, strings.NewReader(form))
+			r.Header.Set("Content-Type", "application/x-www-form-urlencoded")
+			site.ServeHTTP(w, r)
+			require.Equal(t, status, w.Code, path)
+			return w.Body.String()
+		}
+		require.Equal(t, 2, strings.Count(call(200, "GET", "/posts", ""), "by Guest writer"))
+		require.EqualValues(t, 3, db.LeaseStats().CacheHits)
+		call(303, "POST", "/posts/2/comments", "body=<b>it's")
+		require.Contains(t, call(200, "GET", "/posts/2", ""), "<li>&lt;b&gt;it&#39;s</li>")
+		call(400, "POST", "/posts/2/comments", "body=%00")
+		call(404, "POST", "/posts/99999999999/comments", "body=x")
+		call(404, "GET", "/posts/x", "")
+
+		_, held, err := db.Acquire(t.Context(), "hog")
+		require.NoError(t, err)
+		defer held.Release()
+		call(503, "GET", "/posts", "")
+		require.Contains(t, log.String(), "hog")
+		call(200, "GET", "/up", "")
+	})
+}
+
+func TestStartsWithNoSetUpAndExitsCleanly(t *testing.T) {
+	self, err := os.Executable()
+	require.NoError(t, err)
+	cmd := exec.CommandContext(t.Context(), self)
+	cmd.Dir, cmd.Env = t.TempDir(), []string{"BE_THE_BLOG=1", "PORT=0"}
+	out, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	banner, err := bufio.NewReader(out).ReadString('\n')
+	require.NoError(t, err)
+	reply, err := http.Get(strings.Fields(banner)[2])
+	require.NoError(t, err)
+	require.NoError(t, reply.Body.Close())
+	require.Equal(t, http.StatusOK, reply.StatusCode)
+	require.NoError(t, cmd.Process.Signal(syscall.SIGTERM))
+	require.NoError(t, cmd.Wait())
+	require.FileExists(t, filepath.Join(cmd.Dir, "blog.db"))
+	require.NoFileExists(t, filepath.Join(cmd.Dir, "blog.db-wal"))
+}

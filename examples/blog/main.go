@@ -1,0 +1,68 @@
+// Blog is a small web service on dblease. It uses blog.db in the working directory unless DATABASE_URL is set, and
+// listens on 127.0.0.1 at PORT, or 8080.
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/dblease/dblease"
+	"github.com/dblease/dblease/pool"
+)
+
+func main() {
+	if err := run(); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run() error {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+
+	cfg, err := pool.ConfigFromEnv()
+	if err != nil {
+		return err
+	}
+	cfg.URL = cmp.Or(cfg.URL, "sqlite:blog.db")
+	db, err := dblease.Open(ctx, cfg)
+	if err != nil {
+		return err
+	}
+	defer db.Close() // for the early returns; it is safe to repeat
+	if err := migrate(ctx, db); err != nil {
+		return err
+	}
+
+	listener, err := net.Listen("tcp", "127.0.0.1:"+cmp.Or(os.Getenv("PORT"), "8080"))
+	if err != nil {
+		return err
+	}
+	info := db.Info()
+	fmt.Printf("blog on http://%s  pid %d\nbackend %s  pool size %d  shards %d  pool timeout %v  busy timeout %v\n",
+		listener.Addr(), os.Getpid(), info.Backend, info.Config.Size, info.Config.Shards,
+		max(info.Config.Timeout, 0), max(info.Config.BusyTimeout, 0))
+
+	server := &http.Server{Handler: db.Middleware(routes(db)), ReadHeaderTimeout: 10 * time.Second}
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(listener) }()
+	select {
+	case err := <-failed:
+		return err
+	case <-ctx.Done():
+	}
+
+	stop() // a second signal now ends the process at once
+	deadline, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	defer cancel()
+	return errors.Join(server.Shutdown(deadline), db.Shutdown(deadline))
+}

@@ -1,0 +1,180 @@
+package conformance
+
+import (
+	"context"
+	"database/sql"
+	"runtime"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/pool"
+)
+
+func TestPromise03GoroutinesTakeTurns(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{Size: 1})
+		f.request(func(ctx context.Context) {
+			f.tx(ctx, func(ctx context.Context) {
+				var group errgroup.Group
+				ids := make([]int, 50)
+				for i := range ids {
+					group.Go(func() error { return f.QueryRowContext(ctx, addUser+" RETURNING id", testdb.Name()).Scan(&ids[i]) })
+				}
+				require.NoError(t, group.Wait())
+				distinct := map[int]bool{}
+				for _, id := range ids {
+					distinct[id] = true
+				}
+				require.Len(t, distinct, 50)
+			})
+			group, groupCtx := errgroup.WithContext(ctx)
+			for range 8 {
+				group.Go(func() error {
+					rows := f.query(groupCtx, f.series(5000, 100))
+					require.Equal(t, 5000, drain(t, rows, 0))
+					return rows.Err()
+				})
+			}
+			require.NoError(t, group.Wait())
+		})
+		require.Len(t, f.names(), 53)
+	})
+}
+
+func TestPromise03WaitingForATurnHonoursTheContext(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{})
+		f.request(func(ctx context.Context) {
+			slow, cancel := context.WithCancel(ctx)
+			done := make(chan error)
+			go func() { done <- f.GetContext(slow, new(string), f.endless()) }()
+			f.awaitInUse(1)
+			require.ErrorIs(t, f.try(shortly(t, ctx), count), context.DeadlineExceeded)
+			cancel()
+			require.ErrorIs(t, <-done, context.Canceled)
+			require.Equal(t, "3", f.text(ctx, count))
+		})
+	})
+}
+
+func TestPromise03QueryInsideARowLoop(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{Size: 1})
+		loop := func(ctx context.Context, n int) {
+			rows := f.query(ctx, f.series(n, 100))
+			require.True(t, rows.Next())
+			f.exec(ctx, addUser, testdb.Name())
+			require.Equal(t, n, drain(t, rows, 1))
+			require.NoError(t, rows.Err())
+		}
+		loop(t.Context(), 10)
+		f.request(func(ctx context.Context) {
+			loop(ctx, 10)
+			loop(ctx, 20_000)
+			f.tx(ctx, func(ctx context.Context) { loop(ctx, 20_000) })
+			require.True(t, f.query(ctx, f.series(20_000, 100)).Next(), "never closed")
+			f.text(ctx, count)
+		})
+		require.Zero(t, f.inUse())
+	})
+}
+
+func TestPromise03AWriteIsDoneBeforeItsFirstRow(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{})
+		f.exec(t.Context(), "CREATE TABLE big (i INT, pad TEXT, owner INT REFERENCES users DEFERRABLE INITIALLY DEFERRED)")
+		f.request(func(ctx context.Context) {
+			rows := f.query(ctx, "INSERT INTO big (i, pad) SELECT * FROM ("+f.series(5000, 100)+") s RETURNING i, pad")
+			defer rows.Close()
+			var n int
+			require.NoError(t, f.outside().Get(&n, "SELECT count(*) FROM big"))
+			require.Equal(t, 5000, n)
+			require.Error(t, f.QueryRowContext(ctx, "INSERT INTO big (owner) VALUES (99) RETURNING owner").Err(),
+				"the commit fails after the row is made")
+		})
+	})
+}
+
+func TestPromise04AnOverlongStreamLendsASpare(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{Size: 2})
+		f.request(func(ctx context.Context) {
+			rows := f.query(ctx, f.overlong())
+			require.True(t, f.cached(ctx, count))
+			require.ErrorIs(t, f.try(ctx, f.setState()), dberrors.ErrLeaseOccupied)
+			require.Equal(t, 3000, drain(t, rows, 0))
+
+			f.tx(ctx, func(ctx context.Context) {
+				rows = f.query(ctx, f.overlong())
+				require.ErrorIs(t, f.try(ctx, count), dberrors.ErrLeaseOccupied)
+				f.exec(context.Background(), count)
+			})
+			require.Less(t, drain(t, rows, 0), 3000)
+			require.ErrorIs(t, rows.Err(), sql.ErrTxDone)
+
+			f.exec(ctx, f.setState())
+			rows = f.query(ctx, f.overlong())
+			require.ErrorIs(t, f.try(ctx, count), dberrors.ErrLeaseOccupied)
+			require.NoError(t, rows.Close())
+			require.Equal(t, "1234", f.text(ctx, f.getState()), "abandoning a stream keeps the connection")
+		})
+	})
+}
+
+func TestAnEndlessStreamCanBeAbandoned(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{Size: 1})
+		endless := f.series(2_000_000_000, 10)
+		f.request(func(ctx context.Context) {
+			require.NoError(t, f.QueryRowContext(ctx, endless).Scan(new(int), new(string)))
+			cancelled, cancel := context.WithCancel(ctx)
+			rows := f.query(cancelled, endless)
+			cancel()
+			for rows.Next() {
+			}
+			require.ErrorIs(t, rows.Err(), context.Canceled)
+			require.Equal(t, "3", f.text(ctx, count))
+			f.query(ctx, endless)
+		})
+		require.Zero(t, f.inUse())
+	})
+}
+
+func liveHeap() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc)
+}
+
+// The heap is the whole process's, so this test runs alone.
+func TestPromise03MemoryStaysFlat(t *testing.T) {
+	for _, b := range []testdb.Backend{testdb.SQLite, testdb.Postgres} {
+		t.Run(string(b), func(t *testing.T) {
+			f := open(t, b, pool.Config{})
+			peak := 0
+			f.request(func(ctx context.Context) {
+				rows, n := f.query(ctx, f.series(1_000_000, 50)), 0
+				for ; rows.Next(); n++ {
+					if n%100_000 == 0 {
+						peak = max(peak, liveHeap())
+					}
+				}
+				require.NoError(t, rows.Err())
+				require.Equal(t, 1_000_000, n)
+				for page := range 100_000 {
+					if err := f.GetContext(ctx, new(string), "SELECT CAST($1 AS INT) || '"+string(b)+"'", page); err != nil {
+						t.Fatal(err)
+					}
+				}
+				peak = max(peak, liveHeap())
+			})
+			t.Logf("live heap peaked at %d KiB", peak>>10)
+			require.Less(t, peak, 8<<20)
+		})
+	}
+}
