@@ -162,6 +162,9 @@ func (v *virtualConn) ExecContext(ctx context.Context, query string, args []driv
 }
 
 func (v *virtualConn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
+	if again, ok := ctx.(replay); ok {
+		return newRows(again.result, nil), nil
+	}
 	c, err := v.newCall(ctx, query, args)
 	if err != nil {
 		return nil, err

@@ -19,6 +19,7 @@ import (
 
 	"github.com/jmoiron/sqlx"
 
+	"github.com/dblease/dblease/internal/scan"
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/reqcache"
 )
@@ -46,6 +47,7 @@ type DB struct {
 	calls   sync.Pool // of *call
 
 	// Each of these has its own lock.
+	plans    scan.Plans
 	queue    queue
 	prepared preparedSet
 	throttle throttle

@@ -36,6 +36,7 @@ type conn struct {
 	last        *statement
 	rows        rows
 	busyTimeout time.Duration
+	shared      bool // commits rely on the pool's sync
 
 	inTx     bool
 	lost     bool                  // the engine rolled back, and the caller has not yet ended the transaction
@@ -46,6 +47,8 @@ type conn struct {
 	status                pool.Status
 	inEngine              bool // still set afterwards only if a user's function panicked
 	committed, rolledBack bool // set by SQLite's hooks
+	recompiled            bool // set by the authorizer
+	frozen                bool // the authorizer must refuse
 	queued                time.Time
 	shortened, queryOnly  bool // settings to take back afterwards
 }
@@ -82,7 +85,7 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 	var native driver.Rows
 	c.inEngine = true
 	if s.compiled != nil {
-		native, err = s.compiled.QueryContext(ctx, args)
+		native, err = c.queryCompiled(ctx, s, args)
 	} else {
 		native, err = c.native.QueryContext(ctx, query, args)
 	}
@@ -119,7 +122,7 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 
 // admit gets the connection ready for a statement. If it succeeds, finish must follow.
 func (c *conn) admit(ctx context.Context, v *classify.Verdict) error {
-	c.committed, c.rolledBack, c.queued = false, false, time.Time{}
+	c.committed, c.rolledBack, c.recompiled, c.queued = false, false, false, time.Time{}
 	if c.lost {
 		if err := c.endLost(v); err != nil {
 			return err
@@ -128,6 +131,11 @@ func (c *conn) admit(ctx context.Context, v *classify.Verdict) error {
 	if v.KeysOffInTx || c.inTx && (v.KeysOn || v.KeysOff) {
 		if on := c.value("PRAGMA foreign_keys") == int64(1); on && (v.KeysOff || v.KeysOffInTx) || !on && v.KeysOn && c.inTx {
 			return errForeignKeys
+		}
+	}
+	if v.Class.Has(pool.State) {
+		if err := c.syncAlone(); err != nil {
+			return err
 		}
 	}
 	switch {

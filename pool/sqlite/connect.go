@@ -71,6 +71,9 @@ func (c *conn) open(ctx context.Context) error {
 			return fmt.Errorf("OnConnect[%d]: %w", i, err)
 		}
 	}
+	if err := c.shareSync(); err != nil {
+		return err
+	}
 	c.readBusyTimeout()
 	c.native.RegisterCommitHook(func() int32 { c.committed = true; return 0 })
 	c.native.RegisterRollbackHook(func() { c.rolledBack = true })
@@ -149,8 +152,8 @@ func (c *conn) run(query string) error {
 }
 
 // ask returns all rows of one of this package's own queries.
-func (c *conn) ask(query string) ([][]driver.Value, error) {
-	rows, err := c.native.QueryContext(context.Background(), query, nil)
+func (c *conn) ask(query string, args ...driver.NamedValue) ([][]driver.Value, error) {
+	rows, err := c.native.QueryContext(context.Background(), query, args)
 	if err != nil {
 		return nil, err
 	}

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -28,16 +29,18 @@ import (
 // Pool is a pool of connections to one SQLite database. Goroutines may share it.
 type Pool struct {
 	// Fixed once Open returns.
-	cfg       pool.Config
-	target    *target
-	tempDir   string
-	connector driver.Connector
-	functions map[string]pool.Class
-	conns     []*conn
-	gate      *gate.Gate[*conn]
-	writers   *shard.List[struct{}] // its one item is the right to write
-	walPath   string                // "" unless the database is in WAL mode
-	keepTimes bool                  // modernc formats times, not we
+	cfg        pool.Config
+	target     *target
+	tempDir    string
+	connector  driver.Connector
+	functions  map[string]pool.Class
+	conns      []*conn
+	gate       *gate.Gate[*conn]
+	writers    *shard.List[struct{}] // its one item is the right to write
+	walPath    string                // "" unless the database is in WAL mode
+	sync       *walSync
+	sharesSync bool // the system allows it, and the user has not chosen a synchronous level
+	keepTimes  bool // modernc formats times, not we
 
 	open    atomic.Int32
 	writer  atomic.Int32 // the slot that has the right to write, or -1
@@ -64,6 +67,9 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 		cfg.BusyTimeout = time.Duration(millis) * time.Millisecond
 	}
 	p := &Pool{cfg: cfg, target: t, keepTimes: t.formatsTimes(), walTrim: walLimit}
+	p.sync = newWALSync(flushData)
+	p.sharesSync = canShareSync && t.pragma("synchronous") == "" && !t.readOnly() && !t.params.Has("vfs") &&
+		!strings.Contains(strings.ToLower(strings.Join(cfg.OnConnect, ";")), "synchronous")
 	p.writer.Store(-1)
 	p.writers = shard.New([]struct{}{{}}, 1, cfg.BusyTimeout)
 	for slot := range cfg.Size {
@@ -169,6 +175,7 @@ func (p *Pool) finish() {
 		c.close()
 	}
 	p.writers.Close()
+	p.sync.close()
 	if p.tempDir != "" {
 		_ = os.RemoveAll(p.tempDir) // the system clears its temporary folder in the end
 	}

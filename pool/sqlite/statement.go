@@ -27,6 +27,8 @@ type statement struct {
 	query    string
 	compiled compiledStmt
 	columns  *pool.Columns // of its last result
+	runs     int           // since it was compiled
+	bounded  bool          // its program has no loop
 }
 
 type compiledStmt interface {
@@ -86,6 +88,9 @@ func (c *conn) statement(ctx context.Context, query string) (*statement, error) 
 // authorize hears from SQLite what the statement being compiled uses, through views and triggers too. That also
 // happens in the middle of a run, after a schema change.
 func (c *conn) authorize(action sqlite.AuthorizerActionCode, table, function, _, _ string) sqlite.AuthorizerReturnCode {
+	if c.recompiled = true; c.frozen {
+		return sqlite.AuthorizerDeny
+	}
 	switch action {
 	case sqlite.AuthFunction:
 		class, known := c.pool.functions[strings.ToLower(function)]

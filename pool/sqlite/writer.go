@@ -3,8 +3,10 @@ package sqlite
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
+	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/shard"
 )
 
@@ -25,6 +27,10 @@ func (c *conn) lock(ctx context.Context) error {
 		c.status.Blocker = int(p.writer.Load())
 		return p.gate.Busy(waited, nil)
 	} else if err != nil {
+		return err
+	}
+	if err := p.sync.failure(); err != nil {
+		p.writers.Put(item)
 		return err
 	}
 	c.writing = item
@@ -58,5 +64,11 @@ func (c *conn) settle(err error) error {
 	}
 	c.trimWAL()
 	c.unlock()
+	if !c.shared {
+		return err
+	}
+	if failure := c.pool.sync.wait(); failure != nil { // never cancelled: the caller must learn the outcome
+		return errors.Join(fmt.Errorf("%w: %w", dberrors.ErrOutcomeUnknown, failure), err)
+	}
 	return err
 }
