@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -106,8 +107,14 @@ func (l *List[T]) Put(item *Item[T]) {
 	s.mu.Unlock()
 	if l.detour.Load() != 0 {
 		l.mu.Lock()
+		woke := l.head != nil
 		l.dispatchLocked()
 		l.mu.Unlock()
+		if woke {
+			// Let the waiter use the item now. Otherwise it lies idle until this goroutine blocks, most likely in
+			// this very queue, and a queue once formed never drains.
+			runtime.Gosched()
+		}
 	}
 }
 
