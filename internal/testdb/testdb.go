@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"errors"
 	"log/slog"
 	"net/url"
 	"os"
@@ -64,6 +65,18 @@ func ServerURL(t testing.TB) string {
 	if server == "" {
 		Missing(t, URLVariable+", which make test sets")
 	}
+	return server
+}
+
+// Own starts a PostgreSQL server that the test has to itself.
+func Own(t testing.TB) *Server {
+	t.Helper()
+	server, err := NewServer()
+	if errors.Is(err, ErrNoBinaries) {
+		Missing(t, "PostgreSQL's server binaries")
+	}
+	require.NoError(t, err)
+	t.Cleanup(server.Close)
 	return server
 }
 

@@ -1,0 +1,41 @@
+package postgres
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/dblease/dblease/internal/dburl"
+	"github.com/dblease/dblease/pool"
+)
+
+// However a password is mistyped, it reaches no message, and no field that the error from connecting would show.
+func FuzzPasswordsStayHidden(f *testing.F) {
+	for _, seed := range []string{"", "@", "/", ":", "?", "#", "%", " ", "'", `\`, "a@b/", "?x=", "pass=", "1/", "1?"} {
+		f.Add(seed, "")
+		f.Add("", seed)
+	}
+	f.Fuzz(func(t *testing.T, before, after string) {
+		const secret = "hunter2"
+		quoted := strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(before + secret + after)
+		for _, text := range []string{
+			"postgres://app:" + before + secret + after + "@127.0.0.1/app",
+			"host=127.0.0.1 password = '" + quoted + "'",
+			"host=127.0.0.1 password='" + quoted + "' port=x",
+		} {
+			require.NotContains(t, dburl.Redact(text), secret)
+			config, _, err := parseURL(pool.Config{URL: text})
+			if err != nil {
+				require.NotContains(t, err.Error(), secret, text)
+				continue
+			}
+			cc := config.ConnConfig
+			shown := []string{cc.Host, cc.User, cc.Database}
+			for name, value := range cc.RuntimeParams {
+				shown = append(shown, name, value)
+			}
+			require.NotContains(t, strings.Join(shown, " "), secret, text)
+		}
+	})
+}
