@@ -42,9 +42,12 @@ type Pool struct {
 	sharesSync bool // the system allows it, and the user has not chosen a synchronous level
 	keepTimes  bool // modernc formats times, not we
 
-	open    atomic.Int32
-	writer  atomic.Int32 // the slot that has the right to write, or -1
-	walTrim int64        // the WAL size at which to trim it; guarded by the right to write
+	open   atomic.Int32
+	writer atomic.Int32 // the slot that has the right to write, or -1
+
+	// Guarded by the right to write.
+	walTrim int64     // the WAL size at which to trim it
+	walSeen time.Time // when its size was last read
 }
 
 // Option adjusts a pool. None is needed yet.

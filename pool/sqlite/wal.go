@@ -9,7 +9,8 @@ const (
 	walKept  = 16 << 20 // the size to which SQLite cuts the WAL when it starts it afresh
 	walLimit = 64 << 20 // the size at which a writer waits for readers, so that it can
 
-	trimWait = 250 * time.Millisecond
+	walGlance = 10 * time.Millisecond // between two looks at its size
+	trimWait  = 250 * time.Millisecond
 )
 
 // findWAL returns the path of the -wal file, which lies beside the target of any symbolic link, or "" if the database
@@ -27,6 +28,10 @@ func (c *conn) findWAL() (string, error) {
 // starting the file afresh. The caller has the right to write, so no new frames arrive while this one waits.
 func (c *conn) trimWAL() {
 	p := c.pool
+	if c.queued.Sub(p.walSeen) < walGlance {
+		return
+	}
+	p.walSeen = c.queued
 	info, err := os.Stat(p.walPath)
 	switch {
 	case err != nil:
