@@ -41,8 +41,8 @@ type txn struct {
 	key    string
 
 	// Guarded by lease.mu.
-	state       txState
-	afterCommit []func()
+	state txState
+	hooks []hook
 }
 
 // InTx runs fn in a transaction, which commits if fn returns nil and rolls back if it fails or panics. Statements join
@@ -60,35 +60,16 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 	if err != nil {
 		return err
 	}
-	defer func() { _ = t.Rollback() }() // the failure or panic that led here matters more
+	defer func() {
+		_ = t.Rollback() // the failure or panic that led here matters more
+		t.runHooks()
+	}()
 	s := within(ctx)
 	s.lease, s.tx = cmp.Or(t.home, t.lease), t
 	if err := fn(&s); err != nil {
 		return err
 	}
 	return t.Commit()
-}
-
-// AfterCommit runs fn once the outermost InTx around ctx has committed, and never if that or the savepoint of ctx rolls
-// back. Outside InTx it runs fn now. By then the transaction's context is finished, so fn must use another.
-func (db *DB) AfterCommit(ctx context.Context, fn func()) {
-	t := db.route(ctx).tx
-	if t == nil || t.enlist(fn) {
-		fn()
-	}
-}
-
-// enlist adds fn to the level that will decide its fate, and reports whether the commit has already happened.
-func (t *txn) enlist(fn func()) bool {
-	t.lease.mu.Lock()
-	defer t.lease.mu.Unlock()
-	for t.state == txCommitted && t.parent != nil {
-		t = t.parent
-	}
-	if t.state == txOpen {
-		t.afterCommit = append(t.afterCommit, fn)
-	}
-	return t.state == txCommitted
 }
 
 // begin starts a transaction, or a savepoint if the call is already in one.
@@ -179,25 +160,16 @@ func (t *txn) finished() bool {
 }
 
 // Commit implements [driver.Tx].
-func (t *txn) Commit() error {
-	due, err := t.end(true)
-	for _, fn := range due {
-		fn()
-	}
-	return err
-}
+func (t *txn) Commit() error { return t.end(true) }
 
 // Rollback implements [driver.Tx].
-func (t *txn) Rollback() error {
-	_, err := t.end(false)
-	return err
-}
+func (t *txn) Rollback() error { return t.end(false) }
 
-// end finishes the level and all inside it, and returns the AfterCommit functions that are now due.
-func (t *txn) end(commit bool) (due []func(), err error) {
+// end finishes the level and all inside it.
+func (t *txn) end(commit bool) (err error) {
 	l := t.lease
 	if err := t.take(context.Background()); err != nil {
-		return nil, err
+		return err
 	}
 	defer l.give()
 	start := l.db.now()
@@ -230,14 +202,12 @@ func (t *txn) end(commit bool) (due []func(), err error) {
 		l.unrefLocked()
 	}
 	if !commit || err != nil {
-		return nil, err
+		return err
 	}
-	t.state = txCommitted
-	if t.parent == nil {
-		return t.afterCommit, nil
+	if t.state = txCommitted; t.parent != nil {
+		t.parent.hooks, t.hooks = append(t.parent.hooks, t.hooks...), nil
 	}
-	t.parent.afterCommit = append(t.parent.afterCommit, t.afterCommit...)
-	return nil, nil
+	return nil
 }
 
 func (t *txn) commit() error {

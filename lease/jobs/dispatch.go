@@ -1,0 +1,202 @@
+package jobs
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+)
+
+const (
+	// contended is the pause after a claim got nothing though a job was due: another claim has that job locked.
+	contended = 10 * time.Millisecond
+	// cancelWait is how long a cancelled job gets to return before it is put back regardless.
+	cancelWait = 5 * time.Second
+	// queueWait is the time that one pass over the queue may take before it is given up.
+	queueWait = 30 * time.Second
+)
+
+// dispatcher is the state of one call of Run, and belongs to its goroutine. It alone talks to the queue, with no lease,
+// so that outcomes, renewals and claims go in batches and the bookkeeping never needs more than one connection.
+type dispatcher struct {
+	*Runner
+	base    context.Context
+	me      claimant
+	held    map[int64]*attempt // the claims: running, or ended and not yet recorded
+	active  int                // jobs that are running, those with lost claims too
+	ended   chan *attempt      // has room for all of them
+	renewAt time.Time
+	eager   bool // a job is probably due, so a claim need not look first
+	failing bool // the last pass failed
+}
+
+// serve runs jobs until ctx ends.
+func (d *dispatcher) serve(ctx context.Context) {
+	changed := d.queue.changes().wait()
+	for ctx.Err() == nil {
+		wait := d.pass(ctx)
+		select {
+		case <-changed:
+			changed, d.eager = d.queue.changes().wait(), true
+		case a := <-d.ended:
+			d.collect(a)
+		case <-time.After(wait):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// drain sees the running jobs out.
+func (d *dispatcher) drain() {
+	// The grace period must end on time even while a pass waits for a lock that one of the jobs holds.
+	running := slices.Collect(maps.Values(d.held))
+	grace := time.AfterFunc(d.cfg.Grace, func() {
+		for _, a := range running {
+			a.cancel(errStopping)
+		}
+	})
+	defer grace.Stop()
+	limit := time.After(max(d.cfg.Grace, 0) + cancelWait)
+	stopped, stop := context.WithCancel(d.base)
+	stop()
+	for wait := d.pass(stopped); d.active > 0 || len(d.held) > 0; wait = d.pass(stopped) {
+		select {
+		case a := <-d.ended:
+			d.collect(a)
+		case <-time.After(wait):
+		case <-limit:
+			for _, a := range d.held {
+				if !a.collected {
+					d.db.Logger().Warn("dblease: a job ignores its cancellation, and is put back while it runs",
+						"job", a.Kind, "id", a.ID)
+					a.collected, a.verdict = true, &verdict{}
+				}
+			}
+			d.pass(stopped) // what it cannot record is taken over when the claim runs out
+			return
+		}
+	}
+}
+
+// collect takes in a job that has returned, and any others that have.
+func (d *dispatcher) collect(a *attempt) {
+	for {
+		d.active--
+		a.collected, a.verdict = true, d.judge(a)
+		select {
+		case a = <-d.ended:
+		default:
+			return
+		}
+	}
+}
+
+// pass does what is due on the queue, and returns how long until more is. It starts nothing once serving has ended.
+// The end of serving cuts no statement short, which would leave its outcome unknown.
+func (d *dispatcher) pass(serving context.Context) time.Duration {
+	ctx, cancel := context.WithTimeout(d.base, queueWait)
+	defer cancel()
+	wait := d.cfg.PollInterval
+	err := d.record(ctx)
+	if err == nil {
+		err = d.renew(ctx)
+	}
+	if err == nil && serving.Err() == nil {
+		wait, err = d.start(ctx, serving)
+	}
+	if err != nil {
+		wait = min(d.cfg.PollInterval, d.cfg.ClaimTimeout/3, time.Second)
+		if !d.failing {
+			d.db.Logger().Warn("dblease: the job runner cannot use its queue, and will keep trying", loggable(err))
+		}
+	} else if len(d.held) > 0 {
+		wait = min(wait, time.Until(d.renewAt))
+	}
+	d.failing = err != nil
+	return wait
+}
+
+// record tells the queue what became of the jobs that have returned. Each statement is safe to repeat.
+func (d *dispatcher) record(ctx context.Context) error {
+	var done []int64
+	for id, a := range d.held {
+		switch {
+		case !a.collected:
+		case a.verdict == nil:
+			done = append(done, id)
+		default:
+			if err := d.queue.release(ctx, d.me, id, *a.verdict); err != nil {
+				return err
+			}
+			delete(d.held, id)
+		}
+	}
+	if len(done) == 0 {
+		return nil
+	}
+	if err := d.queue.finish(ctx, d.me, done); err != nil {
+		return err
+	}
+	for _, id := range done {
+		delete(d.held, id)
+	}
+	return nil
+}
+
+// renew extends all claims when a third of their time has gone, and cancels the jobs whose claims are lost.
+func (d *dispatcher) renew(ctx context.Context) error {
+	now := time.Now()
+	if len(d.held) > 0 {
+		if now.Before(d.renewAt) {
+			return nil
+		}
+		kept, err := d.queue.renew(ctx, d.me, slices.Collect(maps.Keys(d.held)))
+		if err != nil {
+			return err
+		}
+		slices.Sort(kept)
+		for id, a := range d.held {
+			if _, ok := slices.BinarySearch(kept, id); !ok {
+				d.db.Logger().Warn("dblease: a job's claim was lost, so it is cancelled here", "job", a.Kind, "id", id)
+				a.cancel(errClaimLost)
+				delete(d.held, id)
+			}
+		}
+	}
+	d.renewAt = now.Add(d.cfg.ClaimTimeout / 3)
+	return nil
+}
+
+// start adds the recurring jobs that are due, and starts as many jobs as there are free workers.
+func (d *dispatcher) start(ctx, serving context.Context) (time.Duration, error) {
+	kinds, schedules, _ := d.registered()
+	wait := d.cfg.PollInterval
+	for _, s := range schedules {
+		if time.Until(s.due) <= 0 {
+			next, err := d.queue.beat(ctx, d.db, s)
+			if err != nil {
+				return 0, err
+			}
+			s.due = time.Now().Add(next)
+		}
+		wait = min(wait, time.Until(s.due))
+	}
+	free := d.cfg.Concurrency - d.active
+	if free == 0 || len(kinds) == 0 {
+		return wait, nil
+	}
+	if !d.eager {
+		if next, err := d.queue.next(ctx, kinds); err != nil || next > 0 {
+			return min(wait, next), err
+		}
+	}
+	jobs, err := d.queue.claim(ctx, d.me, kinds, free)
+	for _, j := range jobs {
+		d.launch(j, serving.Err() != nil)
+	}
+	d.eager = len(jobs) == free
+	if len(jobs) == 0 {
+		return min(wait, contended), err
+	}
+	return 0, nil
+}
