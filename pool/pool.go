@@ -117,5 +117,6 @@ type Info struct {
 type Stats struct {
 	Size, Open, InUse, Waiting int           // levels
 	Checkouts, Timeouts, Busy  uint64        // totals since Open
-	WaitTime                   time.Duration // total since Open
+	WaitTime                   time.Duration // for a connection; total since Open
+	WriteWaitTime              time.Duration // in the queue for SQLite's write lock; likewise
 }

@@ -165,7 +165,11 @@ func (p *Pool) Info() pool.Info {
 }
 
 // Stats implements [pool.Pool].
-func (p *Pool) Stats() pool.Stats { return p.gate.Stats(int(p.open.Load())) }
+func (p *Pool) Stats() pool.Stats {
+	stats := p.gate.Stats(int(p.open.Load()))
+	stats.WriteWaitTime = p.writers.Stats().WaitTime
+	return stats
+}
 
 // Close implements [pool.Pool]. It checkpoints the WAL, and removes a temporary database.
 func (p *Pool) Close(ctx context.Context) error { return p.gate.Close(ctx, p.finish) }

@@ -26,7 +26,6 @@ type pragma struct{ name, value string }
 var (
 	pragmaText = regexp.MustCompile(`^(\w+)\s*(?:\(\s*(.*?)\s*\)|=\s*(.*))?$`)
 	plainValue = regexp.MustCompile(`^[-+]?\w*$`)
-	driveStart = regexp.MustCompile(`^/[A-Za-z]:/`)
 )
 
 func parseURL(text string) (*target, error) {
@@ -34,39 +33,18 @@ func parseURL(text string) (*target, error) {
 	if err != nil {
 		return nil, err
 	}
-	path, query, _ := strings.Cut(u.Rest, "?")
+	_, query, _ := strings.Cut(u.Rest, "?")
 	t := &target{params: url.Values{}}
 	for part := range strings.SplitSeq(query, "&") {
 		if err := t.addParam(part); err != nil {
 			return nil, fmt.Errorf("dblease: DATABASE_URL: %w", err)
 		}
 	}
-	if u.Scheme != "" {
-		if path, err = url.PathUnescape(path); err != nil {
-			return nil, urlError("has a % that starts no escape; write %25")
-		}
-		if rest, ok := strings.CutPrefix(path, "//"); ok {
-			path = rest
-			if strings.HasPrefix(rest, "localhost/") {
-				path = rest[len("localhost"):]
-			}
-		}
-		if driveStart.MatchString(path) && filepath.VolumeName(path[1:]) != "" {
-			path = path[1:]
-		}
-	}
-	switch {
-	case path == ":memory:", path == "/:memory:", t.params.Get("mode") == "memory":
+	if t.path, err = u.File(); t.path == "" {
 		t.params.Del("mode")
-		return t, nil
-	case path == "", strings.ContainsRune(path, 0):
-		return nil, urlError("names no file; want sqlite:app.db or sqlite::memory:")
 	}
-	t.path, err = filepath.Abs(path) // a later chdir must not move the database
 	return t, err
 }
-
-func urlError(problem string) error { return fmt.Errorf("dblease: DATABASE_URL %s", problem) }
 
 func (t *target) addParam(part string) error {
 	part, err := url.QueryUnescape(part)

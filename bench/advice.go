@@ -1,0 +1,109 @@
+package bench
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+)
+
+const (
+	tolerance = 0.05 // how far below the best throughput is as good
+	noisy     = 0.10 // a spread at which the tolerance means little
+)
+
+// advise fills in the recommendation and the notes.
+func (s *sweep) advise(r *Report) {
+	r.Notes = []string{}
+	if len(r.Results) == 0 {
+		r.Results, r.Reason = []Result{}, "Nothing was measured."
+		return
+	}
+	best := slices.MaxFunc(r.Results, func(a, b Result) int { return cmp.Compare(a.RPS, b.RPS) })
+	conditions := "no timeouts"
+	if s.P99 > 0 {
+		conditions += fmt.Sprint(" and a p99 within ", s.P99)
+	}
+	at := slices.IndexFunc(r.Results, func(result Result) bool {
+		return result.RPS > 0 && result.RPS >= (1-tolerance)*best.RPS && result.Timeouts == 0 &&
+			(s.P99 == 0 || result.P99 <= ratio(s.P99, time.Millisecond))
+	})
+	if at < 0 {
+		r.Reason = fmt.Sprintf("No size came within 5%% of the best throughput (%.0f a second, at %d) with %s.",
+			best.RPS, best.Size, conditions)
+		at = slices.IndexFunc(r.Results, func(result Result) bool { return result.Size == best.Size })
+	} else {
+		r.Recommended = r.Results[at].Size
+		r.Reason = fmt.Sprintf("%d is the smallest size within 5%% of the best throughput (%.0f a second, at %d) with %s.",
+			r.Recommended, best.RPS, best.Size, conditions)
+	}
+	s.noteCurve(r, at, best)
+	s.noteBottleneck(r, r.Results[at])
+	s.noteServer(r)
+}
+
+func (r *Report) note(format string, args ...any) {
+	r.Notes = append(r.Notes, fmt.Sprintf(format, args...))
+}
+
+// noteCurve says how far the results around the one at the given position can be trusted.
+func (s *sweep) noteCurve(r *Report, at int, best Result) {
+	chosen := r.Results[at]
+	if r.Interrupted {
+		r.note("The sweep was interrupted, so these results are partial.")
+	}
+	behind := best.RPS < (1-tolerance)*s.Rate
+	if behind {
+		r.note("No size kept up with the rate of %g a second.", s.Rate)
+	}
+	if at == len(r.Results)-1 && chosen.Size < s.Clients+s.Workers && (s.Rate == 0 || behind) {
+		r.note("The curve had not flattened at %d: try larger sizes.", chosen.Size)
+	}
+	spread, unsure := max(chosen.Spread, best.Spread), false
+	if at > 0 {
+		smaller := r.Results[at-1]
+		gap := 1 - ratio(smaller.RPS, best.RPS)
+		if spread = max(spread, smaller.Spread); gap > tolerance {
+			unsure = gap < spread
+		}
+	}
+	if unsure || len(r.Results) > 1 && max(chosen.Spread, best.Spread) > noisy {
+		r.note("Noise hides the difference between sizes: rounds differed by %.0f%%. Measure for longer, or on a "+
+			"quieter machine.", 100*spread)
+	}
+}
+
+func (s *sweep) noteBottleneck(r *Report, chosen Result) {
+	var busy, failed int64
+	for _, result := range r.Results {
+		busy, failed = busy+result.Busy, failed+result.Errors
+	}
+	if largest := r.Results[len(r.Results)-1]; largest.WriteWait > 0.5 {
+		r.note("The write lock is the limit: at %d, connections spent %.0f%% of their time queueing for it. A larger "+
+			"pool will not help; shorter transactions will.", largest.Size, 100*largest.WriteWait)
+	} else if busy > 0 {
+		r.note("The write lock is the limit: %d statements ended in Busy. A larger pool will not help; shorter "+
+			"transactions will.", busy)
+	}
+	// A shorter pause is the scheduler's doing as often as the handler's, and too short to reclaim.
+	if chosen.Idle > 0.5 && chosen.Idle*chosen.Hold >= 1 && s.Pool.ReclaimIdle == 0 {
+		r.note("Connections are held idle %.0f%% of the time. With ReclaimIdle (DATABASE_POOL_RECLAIM_MS) or Yield, "+
+			"a smaller pool would do.", 100*chosen.Idle)
+	}
+	if failed > 0 {
+		r.note("%d requests failed for other reasons than overload, and count towards no throughput.", failed)
+	}
+}
+
+func (s *sweep) noteServer(r *Report) {
+	if len(s.skipped) > 0 {
+		r.note("The sizes %v were left out: max_connections allows %d connections.", s.skipped, s.limit)
+	}
+	for _, result := range r.Results {
+		if total := result.Size * s.Processes; s.limit > 0 && total > s.limit && result.Size >= r.Recommended {
+			r.note("%d connections in each of %d processes make %d, but max_connections allows %d. Keep the size "+
+				"to %d or less, or use PgBouncer.", result.Size, s.Processes, total, s.limit, s.limit/s.Processes)
+			return
+		}
+	}
+}
