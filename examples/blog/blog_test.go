@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"context"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -39,7 +40,9 @@ func TestPages(t *testing.T) {
 		defer db.Close()
 		require.NoError(t, migrate(t.Context(), db))
 		require.NoError(t, migrate(t.Context(), db))
-		site := db.Middleware(routes(db))
+		runner, notify, err := setUpJobs(t.Context(), db)
+		require.NoError(t, err)
+		site := db.Middleware(routes(db, notify))
 		call := func(status int, method, path, form string) string {
 			w, r := httptest.NewRecorder(), httptest.NewRequest(method, path, strings.NewReader(form))
 			r.Header.Set("Content-Type", "application/x-www-form-urlencoded")
@@ -57,10 +60,19 @@ func TestPages(t *testing.T) {
 
 		_, held, err := db.Acquire(t.Context(), "hog")
 		require.NoError(t, err)
-		defer held.Release()
 		call(503, "GET", "/posts", "")
 		require.Contains(t, log.String(), "hog")
 		call(200, "GET", "/up", "")
+		held.Release()
+
+		ctx, stop := context.WithCancel(t.Context())
+		stopped := make(chan error)
+		go func() { stopped <- runner.Run(ctx) }()
+		testdb.Until(t, "both jobs have run", func() bool {
+			return strings.Contains(log.String(), `author="Guest writer" post=2`) && strings.Contains(log.String(), "comments=2")
+		})
+		stop()
+		require.NoError(t, <-stopped)
 	})
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"database/sql"
 	_ "embed"
 	"errors"
@@ -14,6 +15,7 @@ import (
 
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/lease/jobs"
 )
 
 //go:embed pages.html
@@ -28,12 +30,13 @@ type post struct {
 }
 
 type blog struct {
-	db    *lease.DB
-	pages *template.Template
+	db     *lease.DB
+	notify *jobs.Kind[int64]
+	pages  *template.Template
 }
 
-func routes(db *lease.DB) *http.ServeMux {
-	b := &blog{db: db, pages: template.Must(template.New("").Parse(pages))}
+func routes(db *lease.DB, notify *jobs.Kind[int64]) *http.ServeMux {
+	b := &blog{db: db, notify: notify, pages: template.Must(template.New("").Parse(pages))}
 	mux := http.NewServeMux()
 	mux.Handle("GET /{$}", http.RedirectHandler("/posts", http.StatusFound))
 	mux.Handle("GET /posts", handler(b.list))
@@ -99,7 +102,15 @@ func (b *blog) comment(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	if _, err := b.db.ExecContext(r.Context(), "INSERT INTO comments (post_id, body) VALUES ($1, $2)", p.ID, body); err != nil {
+	err = b.db.InTx(r.Context(), nil, func(ctx context.Context) error { // both the comment and its job, or neither
+		var id int64
+		const insert = "INSERT INTO comments (post_id, body) VALUES ($1, $2) RETURNING id"
+		if err := b.db.GetContext(ctx, &id, insert, p.ID, body); err != nil {
+			return err
+		}
+		return b.notify.Enqueue(ctx, id)
+	})
+	if err != nil {
 		return err
 	}
 	http.Redirect(w, r, fmt.Sprint("/posts/", p.ID), http.StatusSeeOther)

@@ -15,6 +15,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/dblease/dblease"
 	"github.com/dblease/dblease/pool"
 )
@@ -42,6 +44,10 @@ func run() error {
 	if err := migrate(ctx, db); err != nil {
 		return err
 	}
+	runner, notify, err := setUpJobs(ctx, db)
+	if err != nil {
+		return err
+	}
 
 	listener, err := net.Listen("tcp", "127.0.0.1:"+cmp.Or(os.Getenv("PORT"), "8080"))
 	if err != nil {
@@ -52,17 +58,19 @@ func run() error {
 		listener.Addr(), os.Getpid(), info.Backend, info.Config.Size, info.Config.Shards,
 		max(info.Config.Timeout, 0), max(info.Config.BusyTimeout, 0))
 
-	server := &http.Server{Handler: db.Middleware(routes(db)), ReadHeaderTimeout: 10 * time.Second}
-	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(listener) }()
-	select {
-	case err := <-failed:
-		return err
-	case <-ctx.Done():
-	}
+	server := &http.Server{Handler: db.Middleware(routes(db, notify)), ReadHeaderTimeout: 10 * time.Second}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return runner.Run(ctx) })
+	group.Go(func() error {
+		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+			return err
+		}
+		return nil
+	})
+	<-ctx.Done()
 
 	stop() // a second signal now ends the process at once
 	deadline, cancel := context.WithTimeout(context.Background(), 30*time.Second)
 	defer cancel()
-	return errors.Join(server.Shutdown(deadline), db.Shutdown(deadline))
+	return errors.Join(server.Shutdown(deadline), group.Wait(), db.Shutdown(deadline)) // in this order
 }
