@@ -187,7 +187,7 @@ func (c *call) ready() error {
 		l.yielding = c.streaming
 	}
 	l.mu.Unlock()
-	if c.db.setup == nil {
+	if c.db.setup == nil && !l.partial {
 		return nil
 	}
 	return c.applySetup()

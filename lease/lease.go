@@ -162,7 +162,9 @@ func (l *lease) give() {
 func (l *lease) giveAndUnlock() {
 	defer l.mu.Unlock()
 	defer l.passTurnLocked()
-	l.stateful = l.state || l.status.InTx && l.tx == nil && l.stream == nil
+	if !l.cleaned {
+		l.stateful = l.state || l.status.InTx && l.tx == nil && l.stream == nil
+	}
 	for {
 		switch {
 		case l.ended.Load() && !l.cleaned:

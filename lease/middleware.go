@@ -9,6 +9,9 @@ import (
 )
 
 // Middleware gives each request a lease and a cache. A request that runs no statement never touches the pool.
+//
+// A statement reads the request's Pattern, which a router writes with no lock. So middleware that starts a goroutine
+// before the router has run must give it a context from [Detach].
 func (db *DB) Middleware(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s := db.join(r.Context(), name{}, true)

@@ -98,7 +98,8 @@ func (c *call) fetch(want appetite) (*stream, error) {
 	if err != nil {
 		return nil, c.conclude(err)
 	}
-	r.columns = src.Columns()
+	clear(r.values) // of an attempt on a connection that died
+	*r = result{columns: src.Columns(), values: r.values[:0]}
 	limit := readAhead
 	if want == wantAll || c.class.Has(pool.Write) {
 		limit = math.MaxInt

@@ -17,7 +17,7 @@ type session struct {
 	status pool.Status // as of the last call on conn
 
 	key     string // the WithSetup key that has been applied
-	partial bool   // a setup has been started, and not finished
+	partial bool   // it needs a reset first, as after a setup that was not finished
 	wrapped bool   // the open transaction exists only to carry the setup
 
 	state bool // a statement has set connection state
@@ -74,7 +74,7 @@ func (l *lease) detach() session {
 	l.mu.Unlock()
 	slot.held.Add(int64(held))
 	slot.idle.Add(int64(idle))
-	return session{conn: s.conn, key: s.key, partial: s.partial || s.state || s.doubt}
+	return session{conn: s.conn, key: s.key, partial: s.partial || s.state || s.doubt || s.status.Dirty}
 }
 
 // release gives the connection back to the pool.

@@ -52,7 +52,7 @@ func (s *stream) next() *result {
 	if r := s.pop(); r != nil {
 		return r
 	}
-	s.advance()
+	s.advance(context.Background())
 	return s.pop()
 }
 
@@ -68,15 +68,18 @@ func (s *stream) pop() *result {
 	return r
 }
 
-// advance reads one chunk, and returns how many bytes now wait for the reader. The caller has the turn.
-func (s *stream) advance() int {
+// advance reads one chunk, cut short if ctx ends, and returns how many bytes now wait for the reader. The caller has
+// the turn.
+func (s *stream) advance(ctx context.Context) int {
 	l := s.call.lease
 	start := l.db.now()
 	l.mu.Lock()
 	l.activity.running = true
 	l.mu.Unlock()
 	r := &result{columns: s.src.Columns()}
-	r.fill(s.src, readAhead)
+	for !r.done && r.size < readAhead && ctx.Err() == nil {
+		r.fill(s.src, r.size+1)
+	}
 	l.mu.Lock()
 	l.restLocked(start, l.db.now())
 	l.mu.Unlock()
@@ -139,7 +142,7 @@ func (l *lease) bufferStream(ctx context.Context) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		buffered = s.advance()
+		buffered = s.advance(ctx)
 	}
 	return nil
 }

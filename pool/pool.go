@@ -54,6 +54,7 @@ type Status struct {
 	Slot   int // from 0 to Size-1, and unique among the connections in use
 	InTx   bool
 	Broken bool // no further statement can work
+	Dirty  bool // it must be reset for its next holder, whatever this one has sent
 
 	Unsent  bool  // the last call found the connection broken before it could have had any effect
 	Seen    Class // what running the last statement showed beyond its classification

@@ -109,3 +109,16 @@ func TestPromise07ResetsCostOnlyWhatTheyMust(t *testing.T) {
 		require.NoError(t, g.Close())
 	}
 }
+
+func TestPromise07AlwaysResetCoversAConnectionTakenFromAnIdleLease(t *testing.T) {
+	t.Parallel()
+	p, err := postgres.Open(t.Context(), pool.Config{URL: testdb.Postgres.URL(t), Size: 1}, postgres.WithAlwaysReset())
+	require.NoError(t, err)
+	f := &fixture{DB: lease.New(p), Backend: testdb.Postgres, t: t}
+	defer f.Close()
+	f.MustExec("CREATE VIEW hidden AS SELECT set_config('app.mark', '1234', false)")
+	f.run(func(ctx context.Context) {
+		require.Equal(t, "1234", f.text(ctx, "SELECT * FROM hidden"))
+		require.Empty(t, f.text(t.Context(), f.getState()))
+	})
+}

@@ -224,3 +224,27 @@ func TestTenantsNeverSeeEachOthersRows(t *testing.T) {
 	clients.Wait()
 	require.Greater(t, answers.Load(), int64(1000))
 }
+
+func TestPromise06AnEndedLeaseRemembersThatItHadState(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{})
+		var late context.Context
+		var rows *sql.Rows
+		f.run(func(ctx context.Context) {
+			f.exec(ctx, f.setState())
+			late, rows = ctx, f.query(ctx, count)
+		})
+		require.NoError(t, rows.Close())
+		require.ErrorIs(t, f.try(late, addUser, "late"), dberrors.ErrLeaseEnded)
+	})
+}
+
+func TestPromise07ReadOnlyEndsWithItsTransaction(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{Size: 1})
+		require.ErrorIs(t, f.InTx(t.Context(), &sql.TxOptions{ReadOnly: true}, func(ctx context.Context) error {
+			return f.try(ctx, "COMMIT")
+		}), sql.ErrTxDone)
+		f.exec(t.Context(), addUser, "dee")
+	})
+}

@@ -178,3 +178,15 @@ func TestPromise03MemoryStaysFlat(t *testing.T) {
 		})
 	}
 }
+
+func TestPromise03BufferingASlowStreamHonoursTheContext(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{})
+	f.run(func(ctx context.Context) {
+		// 26 rows fill the read-ahead. The next chunk would take 26 more, and one of those never comes.
+		rows := f.query(ctx, `SELECT i, repeat('x', 10000) || pg_sleep(CASE WHEN i < 30 THEN 0 WHEN i < 50 THEN 0.2 ELSE 600 END)
+			FROM generate_series(1, 60) i`)
+		defer rows.Close()
+		require.ErrorIs(t, f.try(shortly(t, ctx), count), context.DeadlineExceeded)
+	})
+}

@@ -163,7 +163,9 @@ func (c *conn) inTx() bool { return c.pgx.PgConn().TxStatus() != 'I' && !c.aband
 func (c *conn) Status() pool.Status {
 	inTx := c.inTx()
 	broken := c.pgx.IsClosed() || c.retire && !inTx
-	return pool.Status{Slot: c.slot, InTx: inTx, Broken: broken, Unsent: c.unsent && broken, Blocker: -1}
+	return pool.Status{
+		Slot: c.slot, InTx: inTx, Broken: broken, Dirty: c.pool.alwaysReset, Unsent: c.unsent && broken, Blocker: -1,
+	}
 }
 
 // Release implements [pool.Conn].

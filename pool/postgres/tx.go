@@ -56,7 +56,9 @@ func (c *conn) Rollback(depth int) error {
 	if depth > 0 {
 		query = fmt.Sprintf("ROLLBACK TO dblease_%d; RELEASE dblease_%[1]d", depth)
 	}
+	unsent := c.unsent // it describes the call that failed, which must not look safe to repeat because this one is
 	_, err := c.control(ctx, query)
+	c.unsent = unsent
 	if err != nil {
 		_ = c.pgx.Close(ctx)
 	}

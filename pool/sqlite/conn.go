@@ -172,13 +172,18 @@ func (c *conn) finish(v *classify.Verdict, err error) error {
 		_ = c.run("ROLLBACK") // fails if the engine has already done it
 		c.lost = true
 	case v.Class.Has(pool.Boundary):
-		c.inTx = c.probeTx()
+		if c.inTx = c.probeTx(); !c.inTx {
+			c.readOnly = 0
+		}
 	}
 	if err = c.translate(err); unknown {
 		err = fmt.Errorf("%w: %w", dberrors.ErrOutcomeUnknown, err)
 	}
 	if c.lost || !c.inTx {
 		return c.settle(err)
+	}
+	if c.committed { // a script has committed one transaction and begun another
+		return c.awaitSync(err)
 	}
 	return err
 }

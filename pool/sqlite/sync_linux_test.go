@@ -115,3 +115,14 @@ func TestSQLiteSyncsByItselfOutsideTheConditions(t *testing.T) {
 		return nil
 	}))
 }
+
+func TestACommitInsideAScriptIsSynced(t *testing.T) {
+	syncs := 0
+	db, _ := openWithFlush(t, pool.Config{}, func(*os.File) error { syncs++; return nil })
+	require.NoError(t, db.Run(t.Context(), "import", func(ctx context.Context) error {
+		db.MustExecContext(ctx, "BEGIN; INSERT INTO t VALUES (1); COMMIT; BEGIN")
+		require.Equal(t, 1, syncs)
+		_, err := db.ExecContext(ctx, "ROLLBACK")
+		return err
+	}))
+}

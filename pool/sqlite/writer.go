@@ -64,6 +64,11 @@ func (c *conn) settle(err error) error {
 	}
 	c.trimWAL()
 	c.unlock()
+	return c.awaitSync(err)
+}
+
+// awaitSync waits until all that has been committed is on the disk, and returns the error for the caller.
+func (c *conn) awaitSync(err error) error {
 	if !c.shared {
 		return err
 	}
