@@ -1,0 +1,193 @@
+package faults
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/lease/jobs"
+	"github.com/dblease/dblease/pool"
+)
+
+// eachMode runs a test behind PgBouncer. In transaction mode it has only two connections to the server.
+func eachMode(t *testing.T, test func(t *testing.T, url string, shared bool)) {
+	t.Parallel()
+	for mode, size := range map[string]int{"session": 40, "transaction": 2} {
+		t.Run(mode, func(t *testing.T) {
+			t.Parallel()
+			shared := mode == "transaction"
+			test(t, fmt.Sprint(bouncer(t, mode, size), "&pgbouncer=", shared), shared)
+		})
+	}
+}
+
+func bouncer(t *testing.T, mode string, size int) string {
+	program, err := exec.LookPath("pgbouncer")
+	if err != nil {
+		if program, err = exec.LookPath("/usr/sbin/pgbouncer"); err != nil {
+			testdb.Missing(t, "pgbouncer")
+		}
+	}
+	server, err := url.Parse(testdb.Postgres.URL(t))
+	require.NoError(t, err)
+	dir, err := testdb.ServerDir()
+	require.NoError(t, err)
+	addr := testdb.FreeAddr()
+	_, port, _ := net.SplitHostPort(addr)
+	target := fmt.Sprintf("host=%s port=%s dbname=%s user=%s", server.Hostname(), server.Port(), server.Path[1:], server.User.Username())
+	if password, set := server.User.Password(); set {
+		target += " password=" + password
+	}
+	config := filepath.Join(dir, "pgbouncer.ini")
+	require.NoError(t, os.WriteFile(config, fmt.Appendf(nil, "[databases]\napp = %s\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"+
+		"listen_port = %s\nunix_socket_dir =\nauth_type = any\npool_mode = %s\ndefault_pool_size = %d\n",
+		target, port, mode, size), 0o644))
+	cmd := testdb.Command(program, config)
+	require.NoError(t, cmd.Start())
+	t.Cleanup(func() {
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+		_ = os.RemoveAll(dir)
+	})
+	testdb.Until(t, "PgBouncer listens", func() bool {
+		conn, err := net.Dial("tcp", addr)
+		return err == nil && conn.Close() == nil
+	})
+	return "postgres://app@" + addr + "/app?sslmode=disable"
+}
+
+func TestTenantsAndTheCacheBehindPgBouncer(t *testing.T) {
+	eachMode(t, func(t *testing.T, url string, shared bool) {
+		f := open(t, pool.Config{URL: url}, withTenants(fmt.Sprint(shared)))
+		const who = "SELECT tenant FROM me WHERE 1 = $1"
+		f.MustExec("CREATE VIEW me AS SELECT coalesce(current_setting('app.tenant', true), '') AS tenant")
+		var clients sync.WaitGroup
+		for client := range 16 {
+			clients.Go(func() {
+				for i := range 20 {
+					tenant := strings.Repeat("t", (client+i)%4) // one of them is no tenant
+					check := func(ctx context.Context) error {
+						for range 2 {
+							var seen string
+							assert.NoError(t, f.GetContext(ctx, &seen, who, 1))
+							assert.Equal(t, tenant, seen)
+						}
+						return nil
+					}
+					ctx := lease.Cached(context.WithValue(t.Context(), tenantKey{}, tenant))
+					assert.NoError(t, f.Run(ctx, "request", check))
+					assert.NoError(t, f.InTx(ctx, nil, check))
+				}
+			})
+		}
+		clients.Wait()
+		require.Positive(t, f.LeaseStats().CacheHits)
+
+		f.run(func(ctx context.Context) {
+			for _, state := range []string{"SELECT pg_advisory_lock(1)", "SET ROLE pg_monitor"} {
+				if err := f.try(ctx, state); shared {
+					require.ErrorContains(t, err, "TransactionPooling")
+				} else {
+					require.NoError(t, err)
+				}
+			}
+		})
+		f.onEveryConnection(func(ctx context.Context) {
+			require.Equal(t, 1, f.number(ctx, "SELECT 1 WHERE current_user = session_user AND NOT EXISTS "+
+				"(SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())"))
+		})
+	})
+}
+
+func TestJobsBehindPgBouncer(t *testing.T) {
+	eachMode(t, func(t *testing.T, url string, _ bool) {
+		f := open(t, pool.Config{URL: url})
+		queue, err := jobs.NewDatabaseQueue(t.Context(), f.DB)
+		require.NoError(t, err)
+		runner := jobs.NewRunner(f.DB, queue, jobs.Config{Concurrency: 4})
+		kind := jobs.Register(runner, "enter", func(ctx context.Context, n int) error { return f.try(ctx, enter, n) })
+		for n := range 100 {
+			require.NoError(t, kind.Enqueue(t.Context(), n))
+		}
+		ctx, stop := context.WithCancel(t.Context())
+		var running sync.WaitGroup
+		running.Go(func() { assert.NoError(t, runner.Run(ctx)) })
+		testdb.Until(t, "the queue is empty", func() bool { return f.number(ctx, "SELECT count(*) FROM dblease_jobs") == 0 })
+		stop()
+		running.Wait()
+		require.Len(t, f.stored(), 100)
+		require.Empty(t, f.log.String())
+	})
+}
+
+func build(t *testing.T, path string) string {
+	program := filepath.Join(t.TempDir(), "program")
+	cmd := exec.Command("go", "build", "-o", program, path)
+	cmd.Dir = "../../.."
+	out, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	return program
+}
+
+func TestThreeBlogsBehindPgBouncer(t *testing.T) {
+	blog := build(t, "./examples/blog")
+	eachMode(t, func(t *testing.T, address string, _ bool) {
+		var log testdb.Log
+		var sites sync.WaitGroup
+		var posted atomic.Int32
+		for range 3 {
+			cmd := exec.CommandContext(t.Context(), blog)
+			cmd.Env, cmd.Stderr = []string{"PORT=0", "DATABASE_POOL_TIMEOUT_MS=60000", "DATABASE_URL=" + address}, &log
+			out, err := cmd.StdoutPipe()
+			require.NoError(t, err)
+			require.NoError(t, cmd.Start())
+			defer func() { require.NoError(t, cmd.Process.Signal(syscall.SIGTERM)); require.NoError(t, cmd.Wait()) }()
+			sites.Go(func() {
+				banner, err := bufio.NewReader(out).ReadString('\n')
+				for i := 0; i < 20 && assert.NoError(t, err, log.String()); i++ {
+					var reply *http.Response
+					if reply, err = http.PostForm(strings.Fields(banner)[2]+"/posts/2/comments", url.Values{"body": {"hi"}}); err == nil {
+						assert.Equal(t, http.StatusOK, reply.StatusCode)
+						posted.Add(1)
+						err = reply.Body.Close()
+					}
+				}
+			})
+		}
+		sites.Wait()
+		require.EqualValues(t, 60, posted.Load())
+		f := open(t, pool.Config{URL: address})
+		testdb.Until(t, "all are notified", func() bool { return strings.Count(log.String(), "new comment") >= 60 })
+		testdb.Until(t, "the queue is empty", func() bool { return f.number(t.Context(), "SELECT count(*) FROM dblease_jobs") == 0 })
+		require.Equal(t, 60, f.number(t.Context(), "SELECT count(*) FROM comments WHERE post_id = 2"))
+		require.Equal(t, 5, f.number(t.Context(), "SELECT count(*) FROM posts"))
+		require.Equal(t, 60, strings.Count(log.String(), "new comment"))
+		require.NotRegexp(t, "WARN|ERROR", log.String())
+	})
+}
+
+func TestDoctorNamesAMissingTransactionPooling(t *testing.T) {
+	t.Parallel()
+	command, url := build(t, "./cmd/dblease"), bouncer(t, "transaction", 1)
+	for params, advised := range map[string]bool{"": true, "&pgbouncer=true": false} {
+		out, err := exec.Command(command, "doctor", "--url", url+params).CombinedOutput()
+		require.NoError(t, err, "%s", out)
+		require.Equal(t, advised, strings.Contains(string(out), "set TransactionPooling"), "%s", out)
+	}
+}
