@@ -92,7 +92,7 @@ func (v *virtualConn) IsValid() bool {
 	was := *v
 	*v = virtualConn{db: v.db}
 	if was.tx != nil {
-		_ = was.tx.Rollback() // only when the sql.DB is closed under it
+		_ = was.tx.end(false) // only when the sql.DB is closed under it
 	}
 	if l := was.home(); was.holding {
 		l.update(func() { l.holds-- })
@@ -182,7 +182,7 @@ func (v *virtualConn) QueryContext(ctx context.Context, query string, args []dri
 	}
 	// The hold waits for Close, since the loop over these rows may need the connection for a statement with no lease.
 	out := newRows(r, s)
-	out.conn = v
+	out.conn, out.ctx = v, ctx
 	// A write's rows tell its outcome, which the end of the lease must not hide.
 	if l := c.home; l != nil && !l.anonymous && !c.class.Has(pool.Write) {
 		l.mu.Lock()
@@ -225,15 +225,23 @@ func (v *virtualConn) Begin() (driver.Tx, error) {
 
 type virtualTx struct{ conn *virtualConn }
 
-func (t virtualTx) Commit() error   { return t.end((*txn).Commit) }
-func (t virtualTx) Rollback() error { return t.end((*txn).Rollback) }
+func (t virtualTx) Commit() error   { return t.end(true) }
+func (t virtualTx) Rollback() error { return t.end(false) }
 
-func (t virtualTx) end(how func(*txn) error) error {
+func (t virtualTx) end(commit bool) error {
 	open := t.conn.tx
 	if t.conn.tx = nil; open == nil {
 		return sql.ErrTxDone
 	}
-	return how(open)
+	t.conn.noteAbandoned(open.ctx)
+	return open.end(commit)
+}
+
+// noteAbandoned is called as rows or a transaction that were opened with ctx close.
+func (v *virtualConn) noteAbandoned(ctx context.Context) {
+	if ctx.Err() != nil {
+		v.db.observe(ctx, v.home(), Event{Kind: EventAbandon})
+	}
 }
 
 // CheckNamedValue implements [driver.NamedValueChecker].

@@ -79,14 +79,14 @@ func (c *call) do(op func() error) (err error) {
 	if err := c.enter(); err != nil {
 		return err
 	}
-	l, returned := c.lease, false
+	l, began, returned := c.lease, c.start, false
 	defer func() {
 		l.doubt = l.doubt || !returned && l.conn != nil // a panic may have left anything behind
 		c.leave()
 	}()
 	// Every idle connection may be dead, but a new one that is dead as well means that the server is.
 	for tries := len(c.db.slots) + 1; ; tries-- {
-		if err = c.ready(); err == nil {
+		if err = c.ready(began); err == nil {
 			err = op()
 		}
 		if l.conn == nil {
@@ -160,7 +160,7 @@ func (c *call) giveUnlessEntered(l *lease) {
 }
 
 // ready gets the lease a live connection that is set up for the call.
-func (c *call) ready() error {
+func (c *call) ready(began time.Duration) error {
 	l := c.lease
 	if l.conn != nil && l.status.Broken {
 		l.mu.Lock()
@@ -169,9 +169,10 @@ func (c *call) ready() error {
 		if lost {
 			return errConnectionLost
 		}
-		l.release()
-	}
-	if l.conn == nil {
+		if err := l.replace(c.ctx, began); err != nil {
+			return err
+		}
+	} else if l.conn == nil {
 		if err := l.checkOut(c.ctx, c.start); err != nil {
 			return err
 		}

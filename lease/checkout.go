@@ -3,6 +3,7 @@ package lease
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -12,6 +13,9 @@ import (
 // checkOut gets the lease a connection. The caller has the turn, and start is a recent reading of the clock.
 func (l *lease) checkOut(ctx context.Context, start time.Duration) error {
 	db := l.db
+	l.mu.Lock()
+	l.name.refresh()
+	l.mu.Unlock()
 	conn, err := db.pool.TryAcquire(ctx)
 	s, now := session{conn: conn}, start
 	if conn == nil && err == nil {
@@ -20,14 +24,32 @@ func (l *lease) checkOut(ctx context.Context, start time.Duration) error {
 	}
 	if err == nil {
 		l.attach(s, start, now)
+		db.observe(ctx, l, Event{Kind: EventCheckout, Duration: now - start})
 		return nil
 	}
+	now = db.now()
 	l.mu.Lock()
-	l.activity.totals.Wait += db.now() - start
+	l.activity.totals.Wait += now - start
 	l.mu.Unlock()
 	if timeout, ok := errors.AsType[*dberrors.ConnectionTimeout](err); ok {
 		timeout.Waited, timeout.Holders = now-start, db.Holders()
 		db.warn("dblease: the pool is exhausted", "lease", l.describeName(), "error", err)
+	}
+	db.observe(ctx, l, Event{Kind: EventCheckout, Duration: now - start, Err: err})
+	return err
+}
+
+// replace swaps a dead connection for another. Finding out that it was dead has used up some of the pool's Timeout,
+// which runs from began.
+func (l *lease) replace(ctx context.Context, began time.Duration) error {
+	const leastWait = 500 * time.Millisecond
+	l.release()
+	now := l.db.now()
+	bounded, cancel := context.WithTimeout(ctx, max(began+l.db.info.Config.Timeout-now, leastWait))
+	defer cancel()
+	err := l.checkOut(bounded, now)
+	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+		return fmt.Errorf("%w: a connection was lost, and no other came in time", dberrors.ErrUnavailable)
 	}
 	return err
 }

@@ -32,14 +32,16 @@ type DB struct {
 	*sqlx.DB
 
 	// Fixed once New returns.
-	sql    *sql.DB
-	pool   pool.Pool
-	info   pool.Info
-	cache  reqcache.Config
-	logger *slog.Logger // nil means slog's default at the time of use
-	setup  *setup
-	epoch  time.Time
-	slots  []slot
+	sql       *sql.DB
+	pool      pool.Pool
+	info      pool.Info
+	cache     reqcache.Config
+	logger    *slog.Logger // nil means slog's default at the time of use
+	setup     *setup
+	warnings  Warnings
+	observers []func(context.Context, Event)
+	epoch     time.Time
+	slots     []slot
 
 	writes  atomic.Uint64 // raised whenever a write may have become visible
 	urgent  atomic.Int32  // waiters that may take a connection from an idle lease
@@ -92,6 +94,7 @@ func (db *DB) Shutdown(ctx context.Context) error {
 		err = fmt.Errorf("dblease: shutting down with connections still held by %v: %w", db.Holders(), err)
 	}
 	db.queue.stop()
+	db.observe(ctx, nil, Event{Kind: EventShutdown})
 	_ = db.sql.Close() // its connections own nothing
 	return err
 }

@@ -42,6 +42,7 @@ type lease struct {
 	stateful bool // had connection state at the end of the last turn
 	leaked   bool // ended with rows or a transaction open
 	cache    reqcache.Cache[*result]
+	repeats  map[string]int // how often each statement was sent, if WithWarnings asks
 	activity activity
 
 	// These belong to whoever has the turn, or to whoever holds mu while nobody has it.
@@ -218,9 +219,15 @@ func (l *lease) cleanUp() {
 		l.reportLeak(leakedTx, leakedRows)
 	}
 	if o := l.owner; o != nil {
+		used := l.totals()
 		o.mu.Lock()
 		o.spares = slices.DeleteFunc(o.spares, func(spare *lease) bool { return spare == l })
+		t := &o.activity.totals
+		t.Checkouts, t.Wait, t.InDatabase = t.Checkouts+used.Checkouts, t.Wait+used.Wait, t.InDatabase+used.InDatabase
 		o.mu.Unlock()
+	}
+	if !l.anonymous {
+		l.db.observe(context.Background(), l, Event{Kind: EventEnd})
 	}
 }
 

@@ -2,6 +2,7 @@ package lease
 
 import (
 	"cmp"
+	"context"
 	"log/slog"
 	"sync"
 	"time"
@@ -60,5 +61,6 @@ func (l *lease) reportLeak(tx, rows bool) {
 		l.db.Logger().Warn("dblease: a lease ended with rows or a transaction still open; "+
 			"rows were closed and the transaction rolled back",
 			"lease", home.describeName(), "transaction", tx, "rows", rows)
+		l.db.observe(context.Background(), home, Event{Kind: EventLeak})
 	}
 }

@@ -2,8 +2,6 @@ package lease
 
 import (
 	"net/http"
-	"net/url"
-	"strings"
 
 	dberrors "github.com/dblease/dblease/errors"
 )
@@ -45,43 +43,4 @@ func (l *lease) follow(r *http.Request) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.name.request, l.name.method, l.name.path = r, r.Method, r.URL.Path
-}
-
-// name holds the parts of a lease's name, which is put together only when someone asks.
-type name struct {
-	set                   string // by Run, Acquire or SetName
-	method, pattern, path string
-	// request is where a router will put the pattern. Only the request's own code reads it, since any other goroutine
-	// would race with the router.
-	request *http.Request
-}
-
-func named(text string) name { return name{set: text} }
-
-// resolved returns the name with its request's pattern, and without the request.
-func (n name) resolved() name {
-	n.refresh()
-	n.request = nil
-	return n
-}
-
-func (n *name) refresh() {
-	if n.request != nil {
-		n.pattern = n.request.Pattern
-	}
-}
-
-func (n name) String() string {
-	const longestPath = 100
-	switch {
-	case n.set != "":
-		return n.set
-	case strings.ContainsAny(n.pattern, " \t"): // it starts with a method
-		return n.pattern
-	case n.pattern != "":
-		return n.method + " " + n.pattern
-	case n.method != "":
-		return n.method + " " + (&url.URL{Path: n.path[:min(len(n.path), longestPath)]}).EscapedPath()
-	}
-	return "(no lease)"
 }

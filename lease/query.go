@@ -75,6 +75,7 @@ func (c *call) read(want appetite) (r *result, s *stream, err error) {
 	}
 	if c.cache = c.cache && c.makeCacheKey(); c.cache {
 		if r := c.lookUp(); r != nil {
+			c.db.observe(c.ctx, c.home, Event{Kind: EventCacheHit, query: c.query})
 			return r, nil, nil
 		}
 	}
@@ -82,6 +83,7 @@ func (c *call) read(want appetite) (r *result, s *stream, err error) {
 		s, err = c.fetch(want)
 		return err
 	})
+	c.observe(c.query, cmp.Or(err, c.result.err))
 	return &c.result, s, err
 }
 

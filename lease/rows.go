@@ -2,6 +2,7 @@ package lease
 
 import (
 	"bytes"
+	"context"
 	"database/sql/driver"
 	"io"
 	"reflect"
@@ -17,8 +18,9 @@ type rows struct {
 	chunk   *result
 	next    int // the row of chunk
 	stream  *stream
-	home    *lease // the lease with which the rows close, or nil
-	conn    *virtualConn
+	home    *lease       // the lease with which the rows close, or nil
+	conn    *virtualConn // nil for a replay
+	ctx     context.Context
 }
 
 func newRows(r *result, s *stream) *rows {
@@ -62,6 +64,7 @@ func (r *rows) Close() error {
 	}
 	if r.conn != nil {
 		r.conn.hold()
+		r.conn.noteAbandoned(r.ctx)
 	}
 	return err
 }

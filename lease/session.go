@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"context"
 	"fmt"
 	"time"
 
@@ -15,6 +16,7 @@ var errConnectionLost = fmt.Errorf("%w: its connection was lost, and with it a t
 type session struct {
 	conn   pool.Conn
 	status pool.Status // as of the last call on conn
+	watch  *time.Timer // for Warnings.LongHold
 
 	key     string // the WithSetup key that has been applied
 	partial bool   // it needs a reset first, as after a setup that was not finished
@@ -59,6 +61,7 @@ func (l *lease) attach(s session, start, now time.Duration) {
 	a.totals.Checkouts++
 	l.mu.Unlock()
 	l.db.slots[l.status.Slot].holder.Store(l)
+	l.watchHold()
 }
 
 // detach takes the session from the lease, keeping only what matters to its next holder.
@@ -70,10 +73,13 @@ func (l *lease) detach() session {
 	a := &l.activity
 	held := l.db.now() - a.since
 	idle := held - a.working
-	a.totals.Held += held
 	l.mu.Unlock()
 	slot.held.Add(int64(held))
 	slot.idle.Add(int64(idle))
+	if s.watch != nil {
+		s.watch.Stop()
+	}
+	l.db.observe(context.Background(), l, Event{Kind: EventRelease, Duration: held})
 	return session{conn: s.conn, key: s.key, partial: s.partial || s.state || s.doubt || s.status.Dirty}
 }
 

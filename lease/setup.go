@@ -50,7 +50,7 @@ func (c *call) applySetup() error {
 		if err := l.conn.Reset(c.ctx); err != nil {
 			return err
 		}
-		l.session = session{conn: l.conn, status: l.conn.Status()}
+		l.session = session{conn: l.conn, status: l.conn.Status(), watch: l.watch}
 	}
 	if c.key != "" && !c.db.info.Config.TransactionPooling {
 		l.partial = true

@@ -35,7 +35,7 @@ func (c *call) exec() (result driver.Result, err error) {
 		result, err = c.lease.conn.Exec(c.ctx, c.query, c.args)
 		return c.conclude(err)
 	})
-	if err != nil {
+	if c.observe(c.query, err); err != nil {
 		return nil, err
 	}
 	return result, nil
@@ -129,7 +129,7 @@ func (c *call) conclude(err error) error {
 	}
 	if !l.status.Unsent {
 		c.db.slots[l.status.Slot].statements.Add(1)
-		c.total(func(t *Totals) { t.Statements++ })
+		cmp.Or(c.home, l).count(c.query)
 	}
 	if l.anonymous && l.tx == nil && l.status.InTx && !l.status.Broken {
 		return cmp.Or(err, l.conn.Rollback(0), errLeftOpen)
@@ -146,12 +146,4 @@ func (c *call) invalidate(class pool.Class, uncommitted bool) {
 	if class.Has(pool.Boundary) || class.Has(pool.Write|pool.Doubt) && !uncommitted {
 		c.db.writes.Add(1)
 	}
-}
-
-// total changes the totals of the lease on whose account the call runs.
-func (c *call) total(change func(*Totals)) {
-	l := cmp.Or(c.home, c.lease)
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	change(&l.activity.totals)
 }

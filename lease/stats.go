@@ -2,7 +2,10 @@ package lease
 
 import (
 	"cmp"
+	"context"
 	"database/sql"
+	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -35,7 +38,46 @@ type Totals struct {
 	Checkouts  int           // of a connection
 	Wait       time.Duration // for a connection
 	InDatabase time.Duration // running statements
-	Held       time.Duration // with a connection, counted as it goes back
+}
+
+// ServerTiming returns the totals as the value of a Server-Timing header.
+func (t Totals) ServerTiming() string {
+	return fmt.Sprintf(`db;dur=%.2f;desc="%d statements, %d cache hits", db-wait;dur=%.2f`,
+		t.InDatabase.Seconds()*1000, t.Statements, t.CacheHits, t.Wait.Seconds()*1000)
+}
+
+// Totals returns what the lease in ctx has done, its spares included. With no lease they are zero.
+func (db *DB) Totals(ctx context.Context) Totals {
+	if l := db.route(ctx).home; l != nil {
+		return l.totals()
+	}
+	return Totals{}
+}
+
+func (l *lease) totals() Totals {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.activity.totals
+}
+
+// Waiter describes a lease that waits for a connection.
+type Waiter struct {
+	Name   string
+	Waited time.Duration
+}
+
+// Waiters lists the leases that wait for a connection, longest first.
+func (db *DB) Waiters() []Waiter {
+	db.queue.mu.Lock()
+	waiting := maps.Clone(db.queue.waiting)
+	db.queue.mu.Unlock()
+	var waiters []Waiter
+	now := db.now()
+	for l, since := range waiting {
+		waiters = append(waiters, Waiter{l.describeName(), now - since})
+	}
+	slices.SortFunc(waiters, func(a, b Waiter) int { return cmp.Compare(b.Waited, a.Waited) })
+	return waiters
 }
 
 // LeaseStats returns a snapshot.

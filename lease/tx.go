@@ -61,7 +61,7 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 		return err
 	}
 	defer func() {
-		_ = t.Rollback() // the failure or panic that led here matters more
+		_ = t.end(false) // the failure or panic that led here matters more
 		t.runHooks()
 	}()
 	s := within(ctx)
@@ -69,7 +69,7 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 	if err := fn(&s); err != nil {
 		return err
 	}
-	return t.Commit()
+	return t.end(true)
 }
 
 // begin starts a transaction, or a savepoint if the call is already in one.
@@ -88,7 +88,7 @@ func (c *call) begin(opts sql.TxOptions) (*txn, error) {
 	if err := c.open(); err != nil {
 		return nil, err
 	}
-	return t, c.do(func() error {
+	err := c.do(func() error {
 		l := c.lease
 		if t.depth == 0 && l.status.InTx {
 			return errRawTx
@@ -108,6 +108,16 @@ func (c *call) begin(opts sql.TxOptions) (*txn, error) {
 		c.invalidate(pool.Locks, true)
 		return nil
 	})
+	c.observe(t.verb("BEGIN", "SAVEPOINT"), err)
+	return t, err
+}
+
+// verb names one of the level's boundaries, for observers.
+func (t *txn) verb(outermost, savepoint string) string {
+	if t.depth == 0 {
+		return outermost
+	}
+	return savepoint
 }
 
 // enterTx takes the turn for a call in a transaction.
@@ -159,12 +169,6 @@ func (t *txn) finished() bool {
 	return t.state != txOpen
 }
 
-// Commit implements [driver.Tx].
-func (t *txn) Commit() error { return t.end(true) }
-
-// Rollback implements [driver.Tx].
-func (t *txn) Rollback() error { return t.end(false) }
-
 // end finishes the level and all inside it.
 func (t *txn) end(commit bool) (err error) {
 	l := t.lease
@@ -178,8 +182,9 @@ func (t *txn) end(commit bool) (err error) {
 	l.mu.Unlock()
 
 	l.cutStream(sql.ErrTxDone, !commit && t.depth == 0)
+	verb := "ROLLBACK"
 	if commit {
-		err = t.commit()
+		verb, err = t.verb("COMMIT", "RELEASE"), t.commit()
 	} else {
 		err = t.rollback(t.depth)
 	}
@@ -191,10 +196,12 @@ func (t *txn) end(commit bool) (err error) {
 		l.db.writes.Add(1)
 	}
 	err = l.explain(err)
+	now := l.db.now()
+	l.db.observe(t.ctx, l, Event{Kind: EventStatement, Duration: now - start, Err: err, query: verb})
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.restLocked(start, l.db.now())
+	l.restLocked(start, now)
 	for ; l.tx != t.parent; l.tx = l.tx.parent {
 		l.tx.state = txRolledBack
 	}

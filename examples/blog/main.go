@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/dblease/dblease"
+	"github.com/dblease/dblease/lease/leasedebug"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -36,7 +37,8 @@ func run() error {
 		return err
 	}
 	cfg.URL = cmp.Or(cfg.URL, "sqlite:blog.db")
-	db, err := dblease.Open(ctx, cfg)
+	debug := leasedebug.New()
+	db, err := dblease.Open(ctx, cfg, debug.Option())
 	if err != nil {
 		return err
 	}
@@ -58,7 +60,9 @@ func run() error {
 		listener.Addr(), os.Getpid(), info.Backend, info.Config.Size, info.Config.Shards,
 		max(info.Config.Timeout, 0), max(info.Config.BusyTimeout, 0))
 
-	server := &http.Server{Handler: db.Middleware(routes(db, notify)), ReadHeaderTimeout: 10 * time.Second}
+	mux := routes(db, notify)
+	mux.Handle("GET /debug/dblease", debug) // as with pprof, keep it from the public
+	server := &http.Server{Handler: db.Middleware(mux), ReadHeaderTimeout: 10 * time.Second}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return runner.Run(ctx) })
 	group.Go(func() error {

@@ -1,0 +1,90 @@
+package conformance
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/pool"
+)
+
+func TestAnObserverSeesALeaseFromEndToEnd(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		var seen []string
+		f := open(t, b, pool.Config{}, lease.WithObserver(func(_ context.Context, e lease.Event) {
+			if e.Label == "test" {
+				seen = append(seen, strings.TrimSpace(fmt.Sprint(e.Kind, " ", e.Err != nil, " ", e.SQL())))
+			}
+			panic("which must cost no connection")
+		}))
+		f.run(func(ctx context.Context) {
+			require.True(t, f.cached(lease.Cached(ctx), "SELECT 'secret'"))
+			f.tx(ctx, func(context.Context) {})
+			require.Error(t, f.try(ctx, "SELEC"))
+		})
+		event := func(kind lease.EventKind, rest string) string { return fmt.Sprint(kind, " ", rest) }
+		require.Equal(t, []string{
+			event(lease.EventCheckout, "false"), event(lease.EventStatement, "false SELECT ?"),
+			event(lease.EventCacheHit, "false SELECT ?"), event(lease.EventStatement, "false BEGIN"),
+			event(lease.EventStatement, "false COMMIT"), event(lease.EventStatement, "true SELEC"),
+			event(lease.EventRelease, "false"), event(lease.EventEnd, "false"),
+		}, seen)
+	})
+}
+
+func TestARequestsTotalsIncludeItsSpares(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{})
+		f.request(func(ctx context.Context) {
+			f.cached(ctx, count)
+			f.tx(ctx, func(context.Context) { f.text(ctx, nameOf, 1) })
+			totals := f.Totals(ctx)
+			require.Positive(t, totals.InDatabase)
+			require.Equal(t, 2, totals.Checkouts)
+			require.Regexp(t, `^db;dur=[\d.]+;desc="2 statements, 1 cache hits", db-wait;dur=[\d.]+$`, totals.ServerTiming())
+		})
+		require.Zero(t, f.Totals(t.Context()))
+	})
+}
+
+func TestOptionalWarnings(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{}, lease.WithWarnings(lease.Warnings{Repeats: 3}))
+		f.request(func(ctx context.Context) {
+			for i := range 9 {
+				f.text(ctx, nameOf, 1+i%2)
+			}
+			require.Empty(t, f.log.String(), "cache hits do not count")
+			f.text(ctx, nameOf, 3)
+		})
+		require.Regexp(t, `N\+1.*lease="GET /test" times=3 sql="SELECT name FROM users`, f.log.String())
+
+		slow := open(t, b, pool.Config{}, lease.WithWarnings(lease.Warnings{LongHold: 1200 * time.Millisecond}))
+		_, held := slow.acquire("hog")
+		defer held.Release()
+		testdb.Until(t, "the holder is named", func() bool { return strings.Contains(slow.log.String(), "hog") })
+	})
+}
+
+func TestConstraintViolationsAreKnown(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{})
+		f.MustExec("CREATE TABLE pets (a INT REFERENCES users, b INT REFERENCES users ON DELETE RESTRICT, n INT CHECK (n > 0));" +
+			"INSERT INTO pets VALUES (1, 2, 1)")
+		for query, want := range map[string][2]bool{
+			"INSERT INTO users VALUES (9, 'ann')": {true, false}, "INSERT INTO users VALUES (1, 'new')": {true, false},
+			"INSERT INTO pets (a) VALUES (9)": {false, true}, "DELETE FROM users WHERE id = 1": {false, true},
+			"DELETE FROM users WHERE id = 2": {false, true}, "UPDATE pets SET n = 0": {false, false},
+		} {
+			err := fmt.Errorf("wrapped: %w", f.try(t.Context(), query))
+			require.Equal(t, want, [2]bool{dberrors.IsUniqueViolation(err), dberrors.IsForeignKeyViolation(err)}, err)
+		}
+	})
+}
