@@ -29,6 +29,8 @@ type Verdict struct {
 	Commits, RollsBack bool // ends a whole transaction
 	KeysOn, KeysOff    bool // sets PRAGMA foreign_keys before any transaction boundary of its own
 	KeysOffInTx        bool // turns it off inside a transaction of its own
+
+	Drops []string // the last table that each DROP TABLE names; SQLite allows only one
 }
 
 // classifier carries a verdict from one statement of a script to the next.
@@ -133,6 +135,9 @@ func (c *classifier) definition(ts sqltext.Tokens) pool.Class {
 	head := ts
 	if end := ts.Index("(", "as", "on"); end > 0 {
 		head = ts[:end]
+	}
+	if ts[0].Is("drop") && ts.At(1).Is("table") {
+		c.Drops = append(c.Drops, strings.Clone(ts[len(ts)-1].Value()))
 	}
 	var class pool.Class
 	if as := ts.Index("as"); as > 0 && head.Index("table", "materialized") > 0 {

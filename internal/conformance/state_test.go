@@ -101,12 +101,21 @@ func TestForeignKeysOffNeverDeletesChildrenSilently(t *testing.T) {
 		"inside a transaction")
 	require.ErrorContains(t, f.try(t.Context(), "BEGIN; PRAGMA foreign_keys=OFF; DROP TABLE users; COMMIT"),
 		"inside a transaction")
+	careless := func(ctx context.Context) error {
+		require.Error(t, f.try(ctx, steps[0]))
+		return f.try(ctx, `DROP TABLE IF EXISTS main."Users";`)
+	}
+	require.ErrorContains(t, careless(t.Context()), `would change rows of "pets"`)
+	require.ErrorContains(t, f.InTx(t.Context(), nil, careless), `would change rows of "pets"`)
 	require.Equal(t, "1", f.text(t.Context(), "SELECT count(*) FROM pets"))
+	f.exec(t.Context(), "CREATE TABLE childless (id INT); DROP TABLE childless")
 
 	for _, habit := range []string{"PRAGMA foreign_keys = ON", "PRAGMA journal_mode=WAL", "PRAGMA busy_timeout = 1"} {
 		f.exec(t.Context(), habit)
 	}
 	require.Equal(t, "30000", f.text(t.Context(), "PRAGMA busy_timeout"))
+	f.exec(t.Context(), "DROP TABLE users") // with keys on by request, the cascade is meant
+	require.Equal(t, "0", f.text(t.Context(), "SELECT count(*) FROM pets"))
 }
 
 type tenantKey struct{}

@@ -22,9 +22,6 @@ const (
 	codeIO   = 10
 )
 
-var errForeignKeys = errors.New("dblease: SQLite ignores PRAGMA foreign_keys inside a transaction; " +
-	"set it in a lease, before the transaction begins")
-
 // conn is one slot of the pool and the connection in it, if that is open. It belongs to the slot's holder.
 type conn struct {
 	pool *Pool
@@ -128,10 +125,8 @@ func (c *conn) admit(ctx context.Context, v *classify.Verdict) error {
 			return err
 		}
 	}
-	if v.KeysOffInTx || c.inTx && (v.KeysOn || v.KeysOff) {
-		if on := c.value("PRAGMA foreign_keys") == int64(1); on && (v.KeysOff || v.KeysOffInTx) || !on && v.KeysOn && c.inTx {
-			return errForeignKeys
-		}
+	if err := c.guardKeys(v); err != nil {
+		return err
 	}
 	if v.Class.Has(pool.State) {
 		if err := c.syncAlone(); err != nil {

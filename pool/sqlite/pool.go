@@ -45,6 +45,8 @@ type Pool struct {
 	open   atomic.Int32
 	writer atomic.Int32 // the slot that has the right to write, or -1
 
+	keysRefused atomic.Bool // the last PRAGMA foreign_keys asked for OFF, and did not run
+
 	// Guarded by the right to write.
 	walTrim int64     // the WAL size at which to trim it
 	walSeen time.Time // when its size was last read

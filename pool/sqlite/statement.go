@@ -45,6 +45,9 @@ func (s *statement) close() {
 // Classify implements [pool.Conn].
 func (c *conn) Classify(ctx context.Context, query string) (pool.Class, error) {
 	s, err := c.statement(ctx, query)
+	if s.KeysOff {
+		c.pool.keysRefused.Store(true) // until guardKeys lets it through
+	}
 	return s.Class, err
 }
 
