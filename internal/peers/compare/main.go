@@ -29,6 +29,8 @@ type entrant struct {
 	name    string
 	work    work
 	clients int // goroutines; 0 means the usual number
+
+	trial func() (rate float64, p99 time.Duration) // measures one round, in place of a closed loop of work
 }
 
 // suite holds the settings of a run.
@@ -57,7 +59,7 @@ func main() {
 	for _, group := range []struct {
 		name string
 		run  func()
-	}{{"sqlite", s.sqlite}, {"postgres", s.postgres}, {"parts", s.parts}} {
+	}{{"sqlite", s.sqlite}, {"postgres", s.postgres}, {"parts", s.parts}, {"jobs", s.jobs}} {
 		if flag.NArg() == 0 || slices.Contains(flag.Args(), group.name) {
 			group.run()
 		}
@@ -85,7 +87,10 @@ func (s *suite) row(title string, entrants ...entrant) {
 		for round := range ratios {
 			ratios[round] = rates[0][round] / rates[i][round]
 		}
-		fmt.Printf("  %-24s %11.0f/s  p99 %8.3f ms", e.name, median(rates[i]), median(tails[i])*1000)
+		fmt.Printf("  %-24s %11.0f/s", e.name, median(rates[i]))
+		if p99 := median(tails[i]); p99 > 0 {
+			fmt.Printf("  p99 %8.3f ms", p99*1000)
+		}
 		if i > 0 {
 			fmt.Printf("  ratio %.2f (%.2f to %.2f)", median(ratios), slices.Min(ratios), slices.Max(ratios))
 		}
@@ -95,10 +100,13 @@ func (s *suite) row(title string, entrants ...entrant) {
 
 // measure runs a closed loop. Every goroutine has a cancellable context, as a request does.
 func (s *suite) measure(e entrant) (rate float64, p99 time.Duration) {
+	runtime.GC()
+	if e.trial != nil {
+		return e.trial()
+	}
 	if e.clients == 0 {
 		e.clients = goroutines
 	}
-	runtime.GC()
 	var stop atomic.Bool
 	var total atomic.Int64
 	var clients sync.WaitGroup

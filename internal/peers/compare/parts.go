@@ -31,6 +31,7 @@ func (s *suite) parts() {
 		return err
 	}
 	for _, clients := range []int{1, goroutines} {
-		s.row(fmt.Sprint("Checkout from ", clients, " goroutines"), entrant{"shard", ours, clients}, entrant{"puddle", theirs, clients})
+		s.row(fmt.Sprint("Checkout from ", clients, " goroutines"), entrant{name: "shard", work: ours, clients: clients},
+			entrant{name: "puddle", work: theirs, clients: clients})
 	}
 }

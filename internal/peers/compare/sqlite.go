@@ -117,7 +117,8 @@ func (s *suite) sqlite() {
 	defer one.Close()
 	s.row("SQLite shards", entrant{name: fmt.Sprint(db.Info().Config.Shards, " shards"), work: point},
 		entrant{name: "1 shard", work: leased(one, sqlxStore(one).point)})
-	s.row("SQLite crowd", entrant{"640 goroutines", point, 640}, entrant{"64 goroutines", point, 64})
+	s.row("SQLite crowd", entrant{name: "640 goroutines", work: point, clients: 640},
+		entrant{name: "64 goroutines", work: point})
 	s.waitingHandler(db, usual)
 	if strings.Contains("SQLite hit rates and memory", s.only) {
 		s.hitRates()
