@@ -2,9 +2,15 @@
 WITH_POSTGRES := go run ./internal/testdb/withpostgres
 TEST := go test -count=1 -timeout 30m
 
-.PHONY: test bench
+.PHONY: test conformance soak bench
 test:
-	$(WITH_POSTGRES) sh -ec '$(TEST) -race ./...; $(TEST) -run Allocations ./lease'
+	$(WITH_POSTGRES) sh -ec '$(TEST) -race ./...; $(TEST) -run Allocations ./lease; cd internal/peers; $(TEST) -race ./...'
+
+conformance:
+	$(WITH_POSTGRES) $(TEST) -race ./internal/conformance
+
+soak:
+	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec 'cd internal/peers; $(TEST) -v ./faults'
 
 bench:
 	cd internal/peers && go run ./compare $(ARGS)
