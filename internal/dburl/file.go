@@ -35,7 +35,7 @@ func (u URL) File() (path string, err error) {
 	case path == ":memory:", path == "/:memory:", memoryMode.MatchString(query):
 		return "", nil
 	case path == "", strings.ContainsRune(path, 0):
-		return "", errors.New("dblease: DATABASE_URL names no file; want sqlite:app.db or sqlite::memory:")
+		return "", errors.New("dblease: DATABASE_URL names no file; want sqlite::memory: or sqlite:app.db")
 	}
 	return filepath.Abs(path)
 }
