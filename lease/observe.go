@@ -13,7 +13,8 @@ type EventKind uint8
 const (
 	EventCheckout  EventKind = iota + 1 // a connection was taken, or Err says why not; Duration is the wait
 	EventRelease                        // a connection went back; Duration is how long it was held
-	EventStatement                      // a statement or transaction boundary ran or failed; a stream, up to its first rows
+	EventStatement                      // a statement ran or failed; a stream, up to its first rows
+	EventBoundary                       // InTx or a Tx began, committed or rolled back, or failed to
 	EventCacheHit                       // a read was answered from the cache
 	EventEnd                            // a lease from Middleware, Run or Acquire ended
 	EventLeak                           // a lease ended with rows or a transaction open
@@ -64,8 +65,8 @@ func (db *DB) observe(ctx context.Context, l *lease, e Event) {
 }
 
 // observe reports the outcome of a call that has given up its turn.
-func (c *call) observe(query string, err error) {
+func (c *call) observe(kind EventKind, query string, err error) {
 	if db := c.db; len(db.observers) > 0 {
-		db.observe(c.ctx, cmp.Or(c.home, c.lease), Event{Kind: EventStatement, Duration: db.now() - c.start, Err: err, query: query})
+		db.observe(c.ctx, cmp.Or(c.home, c.lease), Event{Kind: kind, Duration: db.now() - c.start, Err: err, query: query})
 	}
 }

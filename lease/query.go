@@ -83,7 +83,7 @@ func (c *call) read(want appetite) (r *result, s *stream, err error) {
 		s, err = c.fetch(want)
 		return err
 	})
-	c.observe(c.query, cmp.Or(err, c.result.err))
+	c.observe(EventStatement, c.query, cmp.Or(err, c.result.err))
 	return &c.result, s, err
 }
 

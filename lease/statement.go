@@ -35,7 +35,7 @@ func (c *call) exec() (result driver.Result, err error) {
 		result, err = c.lease.conn.Exec(c.ctx, c.query, c.args)
 		return c.conclude(err)
 	})
-	if c.observe(c.query, err); err != nil {
+	if c.observe(EventStatement, c.query, err); err != nil {
 		return nil, err
 	}
 	return result, nil

@@ -108,7 +108,7 @@ func (c *call) begin(opts sql.TxOptions) (*txn, error) {
 		c.invalidate(pool.Locks, true)
 		return nil
 	})
-	c.observe(t.verb("BEGIN", "SAVEPOINT"), err)
+	c.observe(EventBoundary, t.verb("BEGIN", "SAVEPOINT"), err)
 	return t, err
 }
 
@@ -197,7 +197,7 @@ func (t *txn) end(commit bool) (err error) {
 	}
 	err = l.explain(err)
 	now := l.db.now()
-	l.db.observe(t.ctx, l, Event{Kind: EventStatement, Duration: now - start, Err: err, query: verb})
+	l.db.observe(t.ctx, l, Event{Kind: EventBoundary, Duration: now - start, Err: err, query: verb})
 
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -32,8 +32,8 @@ func TestAnObserverSeesALeaseFromEndToEnd(t *testing.T) {
 		event := func(kind lease.EventKind, rest string) string { return fmt.Sprint(kind, " ", rest) }
 		require.Equal(t, []string{
 			event(lease.EventCheckout, "false"), event(lease.EventStatement, "false SELECT ?"),
-			event(lease.EventCacheHit, "false SELECT ?"), event(lease.EventStatement, "false BEGIN"),
-			event(lease.EventStatement, "false COMMIT"), event(lease.EventStatement, "true SELEC"),
+			event(lease.EventCacheHit, "false SELECT ?"), event(lease.EventBoundary, "false BEGIN"),
+			event(lease.EventBoundary, "false COMMIT"), event(lease.EventStatement, "true SELEC"),
 			event(lease.EventRelease, "false"), event(lease.EventEnd, "false"),
 		}, seen)
 	})

@@ -27,6 +27,7 @@ func TestItShowsAnExhaustedPool(t *testing.T) {
 	}
 	ctx, held, err := db.Acquire(t.Context(), "<script>")
 	require.NoError(t, err)
+	require.NoError(t, db.InTx(ctx, nil, func(context.Context) error { return nil })) // its boundaries are no statements
 	db.MustExecContext(ctx, "SELECT 'secret'")
 	served := make(chan error)
 	go func() { served <- db.Run(t.Context(), "next", db.PingContext) }()

@@ -111,7 +111,7 @@ func (r *reporter) observe(ctx context.Context, e lease.Event) {
 		r.use.Record(ctx, e.Duration.Seconds(), metric.WithAttributes(r.pool, name))
 	case lease.EventCacheHit:
 		r.hits.Add(ctx, 1, metric.WithAttributes(r.pool, name))
-	case lease.EventStatement:
+	case lease.EventStatement, lease.EventBoundary:
 		r.statement(ctx, e, name)
 	case lease.EventShutdown:
 		if err := r.levels.Unregister(); err != nil {
