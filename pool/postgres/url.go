@@ -18,6 +18,9 @@ import (
 var knownSetting = regexp.MustCompile(`\b(port|ssl\w+|connect_timeout|target_session_attrs|pool_\w+|service|` +
 	`\w+_cache_capacity|default_query_exec_mode)\b`)
 
+// freeText finds the parameters of a URL in which an @ is to be expected.
+var freeText = regexp.MustCompile(`[?&](user|password|host|application_name|passfile|ssl\w+)=[^&]*`)
+
 // parseURL returns pgx's configuration and ours, resolved, each with what the other's part of the settings implies.
 func parseURL(given pool.Config) (*pgxpool.Config, pool.Config, error) {
 	cfg, err := given.Resolve()
@@ -71,17 +74,16 @@ func parseURL(given pool.Config) (*pgxpool.Config, pool.Config, error) {
 	return config, cfg, err
 }
 
-// checkShape refuses a URL in which part of the password would be taken for a host or a database, and so would show
-// in the error from connecting.
+// checkShape refuses a URL in which part of the password would be taken for a host, a database or a setting, and so
+// would show in the error from connecting.
 func checkShape(rest string) error {
 	rest, ok := strings.CutPrefix(rest, "//")
 	if !ok {
 		return errors.New("dblease: DATABASE_URL lacks // after its scheme; want postgres://user:password@host/name")
 	}
 	authority, path, _ := strings.Cut(rest, "/")
-	path, _, _ = strings.Cut(path, "?")
-	if strings.Count(authority, "@") > 1 || strings.Contains(path, "@") {
-		return errors.New("dblease: DATABASE_URL has a misplaced @; in a user name or password, " +
+	if strings.Count(authority, "@") > 1 || strings.Contains(freeText.ReplaceAllString(path, ""), "@") {
+		return errors.New("dblease: DATABASE_URL has a misplaced @; in a user name, password or parameter, " +
 			"write @ as %40 and / as %2F")
 	}
 	return nil

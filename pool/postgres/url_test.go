@@ -12,7 +12,9 @@ import (
 
 // However a password is mistyped, it reaches no message, and no field that the error from connecting would show.
 func FuzzPasswordsStayHidden(f *testing.F) {
-	for _, seed := range []string{"", "@", "/", ":", "?", "#", "%", " ", "'", `\`, "a@b/", "?x=", "pass=", "1/", "1?"} {
+	for _, seed := range []string{
+		"", "@", "/", ":", "?", "#", "%", " ", "'", `\`, "a@b/", "?x=", "pass=", "1/", "1?", "1/?x=", "a@b/?x=",
+	} {
 		f.Add(seed, "")
 		f.Add("", seed)
 	}
@@ -38,4 +40,10 @@ func FuzzPasswordsStayHidden(f *testing.F) {
 			require.NotContains(t, strings.Join(shown, " "), secret, text)
 		}
 	})
+}
+
+func TestAUserParameterMayHoldAnAtSign(t *testing.T) {
+	config, _, err := parseURL(pool.Config{URL: "postgres://127.0.0.1:5432/app?password=a@b&user=app@example.com"})
+	require.NoError(t, err)
+	require.Equal(t, "app@example.com a@b", config.ConnConfig.User+" "+config.ConnConfig.Password)
 }
