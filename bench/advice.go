@@ -52,6 +52,12 @@ func (s *sweep) noteCurve(r *Report, at int, best Result) {
 	if r.Interrupted {
 		r.note("The sweep was interrupted, so these results are partial.")
 	}
+	// Only whole requests are counted, so a round must hold many.
+	hold := time.Duration(cmp.Or(chosen.Hold, chosen.P50) * float64(time.Millisecond))
+	if enough := time.Duration(s.Rounds) * hold * (1 / tolerance); s.Duration < enough {
+		r.note("Requests take %d ms, so too few fit in a round to count them well. Measure each size for at least %v.",
+			hold.Milliseconds(), (enough + time.Second - 1).Truncate(time.Second))
+	}
 	behind := best.RPS < (1-tolerance)*s.Rate
 	if behind {
 		r.note("No size kept up with the rate of %g a second.", s.Rate)

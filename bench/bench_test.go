@@ -149,10 +149,15 @@ func TestAScriptWritesOnlyIfAllowed(t *testing.T) {
 				_, err := Sweep(t.Context(), quick(url, Script("SELECT bump()", false, 0)))
 				require.ErrorContains(t, err, "read-only")
 			}
+			db.MustExec("CREATE FUNCTION wipe() RETURNS void LANGUAGE sql AS 'RESET ALL'; SELECT lo_create(7)")
+			for _, script := range []string{"SELECT wipe(); COMMIT; SELECT bump()", "SELECT lo_unlink(7)"} {
+				_, _ = Sweep(t.Context(), quick(url, Script(script, false, 0))) // what matters is that nothing changes
+			}
+			require.NoError(t, db.Get(new(int), "SELECT 1 FROM pg_largeobject_metadata"))
 		}
-		report, err := Sweep(t.Context(), quick(url, Script("SELECT n, 'DELETE;' FROM t; SELECT n, 'DELETE;' FROM t; -- drop", false, 0)))
+		report, err := Sweep(t.Context(), quick(url, Script("SELECT n, 'DELETE;' FROM t; SELECT n, 'DELETE;' FROM t; BEGIN; SELECT 1; END -- drop", false, 0)))
 		require.NoError(t, err)
-		require.Positive(t, report.Results[0].CacheHitRate)
+		require.Equal(t, b == testdb.SQLite, report.Results[0].CacheHitRate > 0)
 		require.Zero(t, n())
 		_, err = Sweep(t.Context(), quick(url, Script("BEGIN; UPDATE t SET n = n + 1; COMMIT", true, 0)))
 		require.NoError(t, err)
@@ -193,9 +198,10 @@ func TestAdvice(t *testing.T) {
 		{func(r []Result) { r[3].WriteWait = 0.8 }, 0, 2, "write lock is the limit"},
 		{func(r []Result) { r[0].Busy = 3 }, 0, 2, "write lock is the limit"},
 		{func(r []Result) { r[1].Idle, r[1].Hold = 0.9, 5 }, 0, 2, "ReclaimIdle"},
+		{func(r []Result) { r[1].Hold = 200 }, 0, 2, "take 200 ms.*at least 12s"},
 	} {
 		report := &Report{Results: curve(c.change)}
-		(&sweep{Config: Config{Clients: 64, P99: c.p99}}).advise(report)
+		(&sweep{Config: Config{Clients: 64, P99: c.p99, Duration: time.Second, Rounds: 3}}).advise(report)
 		require.Equal(t, c.want, report.Recommended, report.Reason)
 		require.Regexp(t, c.notes, fmt.Sprint(report.Notes))
 	}

@@ -20,27 +20,31 @@ import (
 // ErrScriptWrites means that a [Script] may change data, and was not allowed to.
 var ErrScriptWrites = errors.New("the script may write")
 
+// errUndo makes InTx roll back.
+var errUndo = errors.New("undo")
+
 // Script is a request that sends the statements of text in order and reads all their rows. It holds its lease for think
-// after the first. Unless allowWrites is set, a statement that writes is refused, and the connections are read-only so
-// that no function can write either.
+// after the first.
+//
+// Unless allowWrites is set, a statement that writes is refused. In case a function writes, SQLite's connections are
+// then read-only. On PostgreSQL each request is one read-only transaction that is rolled back, so nothing is cached, and
+// the script's own transaction boundaries are left out.
 func Script(text string, allowWrites bool, think time.Duration) Workload {
 	return Workload{
 		adjust: func(info pool.Info, cfg *pool.Config) error {
-			if !allowWrites && !info.Config.TransactionPooling {
-				readOnly := "PRAGMA query_only = on"
-				if info.Backend == dburl.Postgres {
-					readOnly = "SET default_transaction_read_only = on"
-				}
-				cfg.OnConnect = append(slices.Clip(cfg.OnConnect), readOnly)
+			if !allowWrites && info.Backend == dburl.SQLite {
+				cfg.OnConnect = append(slices.Clip(cfg.OnConnect), "PRAGMA query_only = on")
 			}
 			return within("think", think, 0, maxThink)
 		},
 		start: func(_ context.Context, db *lease.DB) (running, error) {
-			statements, err := split(text, db.Info(), allowWrites)
+			// A session setting would not do: a function can undo it, and PgBouncer may pass it on to other clients.
+			undone := !allowWrites && db.Info().Backend == dburl.Postgres
+			statements, err := split(text, db.Info(), allowWrites, undone)
 			send := func(ctx context.Context) error {
-				for i, statement := range statements {
-					if err := drain(ctx, db, statement); err != nil {
-						return fmt.Errorf("statement %d of the script: %w", i+1, err)
+				for i, s := range statements {
+					if err := drain(ctx, db, s.text); err != nil {
+						return fmt.Errorf("statement %d of the script: %w", s.number, err)
 					}
 					if i == 0 {
 						pause(ctx, think)
@@ -48,30 +52,43 @@ func Script(text string, allowWrites bool, think time.Duration) Workload {
 				}
 				return nil
 			}
-			if !allowWrites && db.Info().Config.TransactionPooling { // no setting outlasts a transaction there
-				return running{request: func(ctx context.Context, _ int) error {
-					return db.InTx(ctx, &sql.TxOptions{ReadOnly: true}, send)
-				}}, err
+			if undone {
+				return running{request: cachedRun(db, func(ctx context.Context) error { return readOnly(ctx, db, send) })}, err
 			}
 			return running{request: cachedRun(db, send)}, err
 		},
 	}
 }
 
-func split(text string, info pool.Info, allowWrites bool) ([]string, error) {
+// readOnly runs fn in a read-only transaction, and rolls back what PostgreSQL allows even there, such as lo_unlink.
+func readOnly(ctx context.Context, db *lease.DB, fn func(context.Context) error) error {
+	err := db.InTx(ctx, &sql.TxOptions{ReadOnly: true}, func(ctx context.Context) error { return cmp.Or(fn(ctx), errUndo) })
+	if errors.Is(err, errUndo) {
+		return nil
+	}
+	return err
+}
+
+type statement struct {
+	number int
+	text   string
+}
+
+func split(text string, info pool.Info, allowWrites, dropBoundaries bool) ([]statement, error) {
 	dialect := sqltext.SQLite
 	if info.Backend == dburl.Postgres {
 		dialect = sqltext.Postgres
 	}
-	var statements []string
-	inTx := false
+	var statements []statement
+	number, inTx := 0, false
 	for s := range dialect.Statements(strings.ReplaceAll(text, "\r\n", "\n")) {
-		statements = append(statements, s.Text)
+		number++
 		v := classify.Text(dialect, s.Text)
-		// With no read-only setting underneath, a COMMIT would let the rest of the script write.
-		escapes := v.Class.Has(pool.Boundary) && info.Config.TransactionPooling
-		if !allowWrites && (mayWrite(v, s.Tokens) || escapes) {
-			return nil, fmt.Errorf("dblease: %w at statement %d, %s", ErrScriptWrites, len(statements), info.Mask(s.Text))
+		if !allowWrites && mayWrite(v, s.Tokens) {
+			return nil, fmt.Errorf("dblease: %w at statement %d, %s", ErrScriptWrites, number, info.Mask(s.Text))
+		}
+		if !dropBoundaries || !v.Class.Has(pool.Boundary) {
+			statements = append(statements, statement{number, s.Text})
 		}
 		inTx = (inTx || s.Tokens[0].Is("begin", "start")) && !v.Commits && !v.RollsBack
 	}

@@ -191,3 +191,15 @@ func TestDoctorNamesAMissingTransactionPooling(t *testing.T) {
 		require.Equal(t, advised, strings.Contains(string(out), "set TransactionPooling"), "%s", out)
 	}
 }
+
+func TestABenchScriptLeavesNoSettingBehindPgBouncer(t *testing.T) {
+	t.Parallel()
+	url, script := bouncer(t, "transaction", 1), filepath.Join(t.TempDir(), "script.sql")
+	require.NoError(t, os.WriteFile(script, []byte("SET app.mark = 'bench'; SELECT 1"), 0o600))
+	out, err := exec.Command(build(t, "./cmd/dblease"), "bench", "--url", url+"&default_query_exec_mode=exec",
+		"--script", script, "--sizes", "1", "--duration", "30ms").CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	f := open(t, pool.Config{URL: url + "&pgbouncer=true"})
+	require.NoError(t, f.try(t.Context(), "CREATE TABLE written ()"))
+	require.Zero(t, f.number(t.Context(), "SELECT length(coalesce(current_setting('app.mark', true), ''))"))
+}
