@@ -44,7 +44,7 @@ func (d *dispatcher) launch(j Job, stopping bool) {
 	if d.held[j.ID] != nil {
 		return // its claim ran out behind a long wait for a lock, and has come back to us
 	}
-	ctx, cancel := context.WithCancelCause(d.base)
+	ctx, cancel := context.WithCancelCause(d.working)
 	a := &attempt{Job: j, cancel: cancel}
 	d.held[j.ID] = a
 	switch {
@@ -106,7 +106,12 @@ func (r *Runner) judge(a *attempt) *verdict {
 }
 
 // loggable gives only the code of an engine's error, whose text may quote data.
-func loggable(err error) slog.Attr {
+func loggable(err error) (attr slog.Attr) {
+	defer func() { // a job's error may be a nil pointer, whose methods panic
+		if recover() != nil {
+			attr = slog.String("error", fmt.Sprintf("a %T that panics when examined", err))
+		}
+	}()
 	if code := dberrors.Code(err); code != "" {
 		return slog.String("code", code)
 	}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/lease"
 )
 
@@ -15,10 +16,10 @@ const jobColumns = "id, kind, args, attempts, max_attempts, error"
 
 // databaseQueue never changes, apart from its signal.
 type databaseQueue struct {
-	db      *lease.DB
-	arrays  bool // the backend takes a slice as an argument
-	changed signal
-	sql     struct{ add, next, claim, renew, finish, release, window, enter, failed, retry, discard string }
+	db       *lease.DB
+	postgres bool
+	changed  signal
+	sql      struct{ add, next, claim, renew, finish, release, window, enter, enterAndAdd, failed, retry, discard string }
 }
 
 // NewDatabaseQueue returns a queue in the table dblease_jobs, which all processes on the database share. It creates or
@@ -28,12 +29,15 @@ func NewDatabaseQueue(ctx context.Context, db *lease.DB) (Queue, error) {
 	if err != nil {
 		return nil, err
 	}
-	q := &databaseQueue{db: db, arrays: db.Info().NativeArgs}
+	q := &databaseQueue{db: db, postgres: db.Info().Backend == dburl.Postgres}
+	const enter = `INSERT INTO {schema}dblease_jobs_windows AS w (schedule, started) VALUES ($1, $2)
+		ON CONFLICT (schedule) DO UPDATE SET started = excluded.started WHERE w.started < excluded.started`
 	for statement, text := range map[*string]string{
 		&q.sql.add: `INSERT INTO {schema}dblease_jobs (kind, args, max_attempts, due)
 			VALUES ($1, $2, $3, {max}({now} + $4, $5))`,
 		&q.sql.next: `SELECT min((SELECT min(due) FROM {schema}dblease_jobs WHERE kind = k.value)) - {now} FROM {kinds}`,
-		&q.sql.claim: `UPDATE {schema}dblease_jobs SET claim = $3, was_due = due, due = {now} + $4, attempts = attempts + 1
+		&q.sql.claim: `UPDATE {schema}dblease_jobs SET claim = $3, was_due = CASE WHEN claim = $3 THEN was_due ELSE due END,
+			due = {now} + $4, attempts = CASE WHEN claim = $3 THEN attempts ELSE attempts + 1 END
 			WHERE id {first} RETURNING ` + jobColumns,
 		&q.sql.renew:  `UPDATE {schema}dblease_jobs SET due = {now} + $3 WHERE id {ids} AND claim = $2 RETURNING id`,
 		&q.sql.finish: `DELETE FROM {schema}dblease_jobs WHERE id {ids} AND claim = $2`,
@@ -41,8 +45,9 @@ func NewDatabaseQueue(ctx context.Context, db *lease.DB) (Queue, error) {
 			attempts = CASE WHEN $3 THEN attempts ELSE attempts - 1 END,
 			due = CASE WHEN $4 THEN NULL WHEN $3 THEN {now} + $5 ELSE was_due END WHERE id = $1 AND claim = $2`,
 		&q.sql.window: `SELECT {now}, coalesce((SELECT started FROM {schema}dblease_jobs_windows WHERE schedule = $1), -1)`,
-		&q.sql.enter: `INSERT INTO {schema}dblease_jobs_windows AS w (schedule, started) VALUES ($1, $2)
-			ON CONFLICT (schedule) DO UPDATE SET started = excluded.started WHERE w.started < excluded.started`,
+		&q.sql.enter:  enter,
+		&q.sql.enterAndAdd: `WITH entered AS (` + enter + ` RETURNING 1)
+			INSERT INTO {schema}dblease_jobs (kind, args, max_attempts, due) SELECT $3, $4, $5, {now} FROM entered`,
 		&q.sql.failed:  `SELECT ` + jobColumns + ` FROM {schema}dblease_jobs WHERE due IS NULL AND id > $1 ORDER BY id LIMIT $2`,
 		&q.sql.retry:   `UPDATE {schema}dblease_jobs SET due = {now}, attempts = 0 WHERE id = $1 AND due IS NULL`,
 		&q.sql.discard: `DELETE FROM {schema}dblease_jobs WHERE id = $1 AND due IS NULL`,
@@ -58,7 +63,7 @@ func (q *databaseQueue) stranded() int { return 0 }
 
 // list makes one argument of many values.
 func list[T string | int64](q *databaseQueue, values []T) any {
-	if q.arrays {
+	if q.postgres {
 		return values
 	}
 	text, _ := json.Marshal(values) // these types cannot fail
@@ -92,14 +97,27 @@ func (q *databaseQueue) beat(ctx context.Context, _ *lease.DB, s *schedule) (tim
 	end := time.Now().Add(s.interval - time.Duration(into)*time.Millisecond)
 	var err error
 	if entered < now-into {
-		err = q.db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, func(ctx context.Context) error {
-			if first, err := q.affects(ctx, q.sql.enter, key, now-into); !first {
-				return err
-			}
-			return q.add(ctx, q.db, s.job, when{})
-		})
+		err = q.enter(ctx, key, now-into, s.job)
 	}
 	return min(time.Until(end), time.Minute), err // this machine's clock may stop, as in a suspend
+}
+
+// enter records a window and adds its job, unless another process has. On PostgreSQL that is one statement, or a process
+// that stalled between the two would keep all the others waiting for the record.
+func (q *databaseQueue) enter(ctx context.Context, key string, window int64, j Job) error {
+	if q.postgres {
+		first, err := q.affects(ctx, q.sql.enterAndAdd, key, window, j.Kind, j.Args, j.MaxAttempts)
+		if first {
+			q.changed.fire()
+		}
+		return err
+	}
+	return q.db.InTx(ctx, nil, func(ctx context.Context) error {
+		if first, err := q.affects(ctx, q.sql.enter, key, window); !first {
+			return err
+		}
+		return q.add(ctx, q.db, j, when{})
+	})
 }
 
 func (q *databaseQueue) next(ctx context.Context, kinds []string) (time.Duration, error) {

@@ -3,6 +3,7 @@ package jobs
 import (
 	"context"
 	"os"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -53,6 +54,11 @@ func TestEveryChangeOfStateChecksTheClaim(t *testing.T) {
 		require.NoError(t, q.release(ctx, slow, ids[0], verdict{ran: true, failed: true}))
 		require.Equal(t, 1, f.count("dblease_jobs WHERE claim = 'next' AND attempts = 2 AND due > 0"))
 		require.Empty(t, claim(slow))
+
+		// Overdue, and claimed again by the runner that still has it: that is no new attempt.
+		require.NoError(t, kind.Enqueue(ctx, ""))
+		require.Equal(t, claim(slow), claim(slow))
+		require.Equal(t, 1, f.count("dblease_jobs WHERE claim = 'slow' AND attempts = 1"))
 	})
 }
 
@@ -177,4 +183,53 @@ func TestAJobNeverCarriesOnWithoutItsLock(t *testing.T) {
 	require.Error(t, receive(t, errs))
 	require.ErrorIs(t, receive(t, errs), dberrors.ErrLeaseEnded)
 	require.ErrorIs(t, receive(t, errs), dberrors.ErrLeaseEnded)
+}
+
+func TestAProcessThatStallsInItsBeatStopsNoOther(t *testing.T) {
+	t.Parallel()
+	url, stalled, resume := testdb.Postgres.URL(t), make(chan struct{}, 1), make(chan struct{})
+	defer close(resume)
+	ran := make(chan string, 9)
+	for _, f := range []*fixture{
+		open(t, pool.Config{URL: url}, lease.WithObserver(func(_ context.Context, e lease.Event) {
+			if strings.Contains(e.SQL(), "INSERT INTO public.dblease_jobs_windows") {
+				stalled <- struct{}{}
+				<-resume
+			}
+		})),
+		open(t, pool.Config{URL: url}),
+	} {
+		r := f.runner(Config{})
+		echo(r, "a", ran).Every(1000*24*time.Hour, "recurring")
+		f.start(r)
+		testdb.Until(t, "the first has stalled", func() bool { return len(stalled) == 1 })
+	}
+	require.Equal(t, "recurring", receive(t, ran))
+}
+
+// The dispatcher waits for the write lock throughout, so only the clock can move the shutdown on.
+func TestShutdownKeepsTimeAndOutcomesWhileTheQueueIsLocked(t *testing.T) {
+	t.Parallel()
+	f, steps := open(t, pool.Config{URL: testdb.SQLite.URL(t)}), make(chan struct{})
+	r := f.runner(Config{Concurrency: 2, Grace: time.Millisecond})
+	kind := Register(r, "a", func(ctx context.Context, _ int) error {
+		steps <- struct{}{}
+		<-ctx.Done()
+		assert.True(t, f.waitsWith("UPDATE"), "the grace period waited for the claim")
+		close(steps)
+		return nil
+	})
+	require.NoError(t, kind.Enqueue(t.Context(), 0))
+	stop := f.start(r)
+	receive(t, steps)
+	tx := f.MustBegin()
+	defer func() { _ = tx.Rollback() }()
+	f.queue.changes().fire()
+	testdb.Until(t, "a claim waits", func() bool { return f.waitsWith("UPDATE") })
+	go stop()
+	receive(t, steps)
+	testdb.Until(t, "the claim is given up, and the outcome waits", func() bool { return f.waitsWith("DELETE") })
+	require.NoError(t, tx.Rollback())
+	stop()
+	require.Zero(t, f.count("dblease_jobs")+f.logged("ignores its cancellation"))
 }

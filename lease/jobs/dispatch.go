@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 )
 
@@ -20,7 +21,9 @@ const (
 // so that outcomes, renewals and claims go in batches and the bookkeeping never needs more than one connection.
 type dispatcher struct {
 	*Runner
-	base    context.Context
+	base    context.Context // never ends
+	working context.Context // of the jobs; ends with the grace period
+	patient context.Context // of the passes; ends cancelWait later
 	me      claimant
 	held    map[int64]*attempt // the claims: running, or ended and not yet recorded
 	active  int                // jobs that are running, those with lost claims too
@@ -34,7 +37,7 @@ type dispatcher struct {
 func (d *dispatcher) serve(ctx context.Context) {
 	changed := d.queue.changes().wait()
 	for ctx.Err() == nil {
-		wait := d.pass(ctx)
+		wait := d.pass(d.patient, ctx)
 		select {
 		case <-changed:
 			changed, d.eager = d.queue.changes().wait(), true
@@ -46,36 +49,62 @@ func (d *dispatcher) serve(ctx context.Context) {
 	}
 }
 
-// drain sees the running jobs out.
-func (d *dispatcher) drain() {
-	// The grace period must end on time even while a pass waits for a lock that one of the jobs holds.
-	running := slices.Collect(maps.Values(d.held))
-	grace := time.AfterFunc(d.cfg.Grace, func() {
-		for _, a := range running {
-			a.cancel(errStopping)
+// run serves until ctx ends, and then sees the running jobs out. A goroutine of its own keeps the time for that, since a
+// pass may be waiting for a lock, even one that a job holds.
+func (d *dispatcher) run(ctx context.Context) {
+	working, cancelJobs := context.WithCancelCause(d.base)
+	patient, giveUp := context.WithCancel(d.base)
+	d.working, d.patient = working, patient
+	var clock sync.WaitGroup
+	defer clock.Wait()
+	defer giveUp()
+	clock.Go(func() {
+		pause := func(limit time.Duration) {
+			select {
+			case <-time.After(limit):
+			case <-patient.Done():
+			}
 		}
+		select {
+		case <-ctx.Done():
+		case <-patient.Done():
+		}
+		pause(d.cfg.Grace)
+		cancelJobs(errStopping)
+		pause(cancelWait)
+		giveUp()
 	})
-	defer grace.Stop()
-	limit := time.After(max(d.cfg.Grace, 0) + cancelWait)
-	stopped, stop := context.WithCancel(d.base)
-	stop()
-	for wait := d.pass(stopped); d.active > 0 || len(d.held) > 0; wait = d.pass(stopped) {
+	d.serve(ctx)
+	d.drain(ctx)
+}
+
+// drain records the jobs as they end, and puts back those that do not.
+func (d *dispatcher) drain(stopped context.Context) {
+	for d.patient.Err() == nil {
+		wait := d.pass(d.patient, stopped)
+		if d.active == 0 && len(d.held) == 0 {
+			return
+		}
 		select {
 		case a := <-d.ended:
 			d.collect(a)
 		case <-time.After(wait):
-		case <-limit:
-			for _, a := range d.held {
-				if !a.collected {
-					d.db.Logger().Warn("dblease: a job ignores its cancellation, and is put back while it runs",
-						"job", a.Kind, "id", a.ID)
-					a.collected, a.verdict = true, &verdict{}
-				}
-			}
-			d.pass(stopped) // what it cannot record is taken over when the claim runs out
-			return
+		case <-d.patient.Done():
 		}
 	}
+	if len(d.ended) > 0 {
+		d.collect(<-d.ended)
+	}
+	for _, a := range d.held {
+		if !a.collected {
+			d.db.Logger().Warn("dblease: a job ignores its cancellation, and is put back while it runs",
+				"job", a.Kind, "id", a.ID)
+			a.collected, a.verdict = true, &verdict{}
+		}
+	}
+	last, cancel := context.WithTimeout(d.base, cancelWait)
+	defer cancel()
+	d.pass(last, stopped) // what it cannot record is taken over when the claim runs out
 }
 
 // collect takes in a job that has returned, and any others that have.
@@ -93,8 +122,8 @@ func (d *dispatcher) collect(a *attempt) {
 
 // pass does what is due on the queue, and returns how long until more is. It starts nothing once serving has ended.
 // The end of serving cuts no statement short, which would leave its outcome unknown.
-func (d *dispatcher) pass(serving context.Context) time.Duration {
-	ctx, cancel := context.WithTimeout(d.base, queueWait)
+func (d *dispatcher) pass(ctx, serving context.Context) time.Duration {
+	ctx, cancel := context.WithTimeout(ctx, queueWait)
 	defer cancel()
 	wait := d.cfg.PollInterval
 	err := d.record(ctx)

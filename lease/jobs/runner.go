@@ -83,8 +83,7 @@ func (r *Runner) Run(ctx context.Context) error {
 		Runner: r, base: lease.Detach(ctx), me: claimant{rand.Text(), r.cfg.ClaimTimeout},
 		held: map[int64]*attempt{}, ended: make(chan *attempt, r.cfg.Concurrency),
 	}
-	d.serve(ctx)
-	d.drain()
+	d.run(ctx)
 	if left := r.queue.stranded(); left > 0 {
 		r.db.Logger().Warn("dblease: the job runner has stopped with jobs left in memory", "left", left)
 	}

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"io/fs"
 	"runtime"
 	"strings"
 	"sync/atomic"
@@ -109,6 +110,16 @@ func TestFailuresAreRetriedAndThenKept(t *testing.T) {
 		require.Equal(t, failed[1:], f.awaitFailed(2))
 		require.EqualValues(t, 12, runs.Load())
 	})
+}
+
+func TestATypedNilErrorFailsOnlyItsJob(t *testing.T) {
+	f := inMemory(t)
+	r := f.runner(Config{})
+	kind := Register(r, "a", func(context.Context, int) error { return (*fs.PathError)(nil) })
+	require.NoError(t, kind.Enqueue(t.Context(), 0, MaxAttempts(1)))
+	f.start(r)
+	f.awaitFailed(1)
+	require.Equal(t, 1, f.logged("*fs.PathError"))
 }
 
 func TestBackoffDoublesWithJitterUpToAnHour(t *testing.T) {
