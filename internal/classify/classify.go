@@ -24,6 +24,7 @@ type Verdict struct {
 	Schema   bool // changes the schema for every connection
 	Replans  bool // outdates this connection's prepared statements
 	Prepares bool // makes or drops prepared statements of its own
+	SetsPath bool // may change the schemas in which names are looked up; a role does, through "$user"
 	ReadOnly bool // may ask for read-only transactions
 
 	Commits, RollsBack bool // ends a whole transaction
@@ -76,6 +77,9 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		c.ReadOnly = c.ReadOnly || ts.Has("read", "only") ||
 			slices.ContainsFunc(ts, func(t sqltext.Token) bool { return strings.HasSuffix(t.Value(), "read_only") })
 	}
+	if verb.Is("set", "reset", "discard") {
+		c.SetsPath = c.SetsPath || slices.ContainsFunc(ts[:min(len(ts), 4)], namesPath)
+	}
 	switch {
 	case verb.Is("select", "with", "values", "table", "(", "insert", "update", "delete", "replace", "merge"):
 		return c.query(ts)
@@ -110,6 +114,15 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		return pool.Write | pool.Doubt
 	}
 	return pool.Doubt
+}
+
+// namesPath reports whether t names a setting on which the search path depends.
+func namesPath(t sqltext.Token) bool {
+	switch t.Value() {
+	case "search_path", "schema", "role", "authorization", "session_authorization", "all":
+		return true
+	}
+	return false
 }
 
 func (c *classifier) boundary(ts sqltext.Tokens) pool.Class {

@@ -60,6 +60,8 @@ func (c *classifier) call(ts sqltext.Tokens) pool.Class {
 			c.wrote = true
 			return pool.Write
 		case name == "set_config":
+			known := ts.At(2).Kind == sqltext.String && ts.At(3).Is(",")
+			c.SetsPath = c.SetsPath || !known || namesPath(ts[2])
 			return setConfig(ts)
 		case name == "setseed":
 			return pool.State

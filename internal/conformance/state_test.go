@@ -257,3 +257,24 @@ func TestPromise07ReadOnlyEndsWithItsTransaction(t *testing.T) {
 		f.exec(t.Context(), addUser, "dee")
 	})
 }
+
+func TestKeptStatementsStayWithTheirSearchPath(t *testing.T) {
+	t.Parallel()
+	roles := []string{testdb.Role(t), testdb.Role(t)}
+	f := open(t, testdb.Postgres, pool.Config{Size: 1})
+	for _, role := range roles { // the default search path starts with the schema named after the role
+		f.MustExec(fmt.Sprintf(`CREATE SCHEMA %s AUTHORIZATION %[1]s; CREATE TYPE %[1]s.mood AS ENUM ('ok');
+			CREATE TABLE %[1]s.moods (m %[1]s.mood); GRANT ALL ON %[1]s.moods TO %[1]s`, role))
+	}
+	for _, set := range []string{
+		"SET search_path = %s", "SET LOCAL SCHEMA '%s'", "SET ROLE %s", "SET SESSION AUTHORIZATION %s",
+		"SELECT set_config('search_path', '%s', true)", "SELECT set_config('search' || '_path', '%s', false)",
+	} {
+		for _, role := range roles {
+			f.tx(t.Context(), func(ctx context.Context) {
+				f.exec(ctx, fmt.Sprintf(set, role))
+				require.Equal(t, "ok", f.text(ctx, "INSERT INTO moods VALUES ($1) RETURNING m", "ok"), set)
+			})
+		}
+	}
+}

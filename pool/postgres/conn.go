@@ -37,6 +37,8 @@ type checkout struct {
 	prepares bool // the holder may have prepared statements of its own
 	readOnly bool // the holder may have asked for read-only transactions
 	altered  bool // the open transaction has changed the schema
+	// The holder may have changed the search path: for the session, or for one of its transactions.
+	pathSet, pathSetInTx bool
 	// abandoned means that a transaction has ended by closing the connection, which then reports it open for ever.
 	abandoned bool
 }
@@ -123,8 +125,9 @@ func (c *conn) arguments(args []driver.NamedValue, formats any) []any {
 	if formats != nil {
 		c.args = append(c.args, formats)
 	}
-	if c.stale() && c.keepsPrepared() {
-		c.args = append(c.args, pgx.QueryExecModeDescribeExec) // go round the outdated statements until the reset
+	// Until the reset, go round kept statements that are outdated, or that have the types of another search path.
+	if c.stale() && c.keepsPrepared() || c.pathSet || c.pathSetInTx && c.inTx() {
+		c.args = append(c.args, pgx.QueryExecModeDescribeExec)
 	}
 	for _, arg := range args {
 		c.args = append(c.args, arg.Value)
@@ -143,6 +146,10 @@ func (c *conn) finish(ctx context.Context, s *statement, err error) error {
 	clear(c.args)
 	if s.Replans {
 		c.session.schema = neverPrepared
+	}
+	if s.SetsPath {
+		c.pathSetInTx = true
+		c.pathSet = c.pathSet || s.Class.Has(pool.State|pool.Doubt) && !c.pool.cfg.TransactionPooling
 	}
 	if c.altered = c.altered || s.Schema; s.Schema || s.Class.Has(pool.Boundary) {
 		c.announceSchema()

@@ -33,7 +33,8 @@ func (c *conn) Reset(ctx context.Context) error {
 	}
 	if err == nil {
 		c.dropNotifications()
-		c.prepares, c.readOnly, c.session.lastUsed = false, false, time.Now()
+		c.prepares, c.readOnly, c.pathSet, c.pathSetInTx = false, false, false, false
+		c.session.lastUsed = time.Now()
 		err = c.pool.setUp(ctx, c.pgx)
 	}
 	clean = err == nil
