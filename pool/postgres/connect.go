@@ -62,7 +62,7 @@ func (p *Pool) setDefaults(config *pgxpool.Config) {
 	}
 	cc := config.ConnConfig
 	if cc.ConnectTimeout <= 0 {
-		cc.ConnectTimeout = p.patience()
+		cc.ConnectTimeout = p.patience() / time.Duration(countHosts(cc)) // a silent one must leave time for the next
 	}
 	cc.BuildContextWatcherHandler = canceller // pgx's default closes the connection
 	dialer := &net.Dialer{
@@ -73,6 +73,14 @@ func (p *Pool) setDefaults(config *pgxpool.Config) {
 	if p.cfg.TransactionPooling {
 		cc.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
 	}
+}
+
+func countHosts(cc *pgx.ConnConfig) int {
+	hosts := map[string]bool{fmt.Sprint(cc.Host, ":", cc.Port): true}
+	for _, f := range cc.Fallbacks { // a host may be there twice, with and without TLS
+		hosts[fmt.Sprint(f.Host, ":", f.Port)] = true
+	}
+	return len(hosts)
 }
 
 // installHooks wraps the user's hooks in this package's own.
@@ -86,7 +94,6 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 		return beforeConnect(ctx, cc)
 	}
 	config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
-		p.backoff.succeed()
 		pg := conn.PgConn()
 		pg.CustomData()[sessionKey] = &session{
 			schema:   p.schema.Load(),
@@ -94,7 +101,11 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 			writable: pg.ParameterStatus("default_transaction_read_only") == "off" &&
 				pg.ParameterStatus("in_hot_standby") == "off",
 		}
-		return p.setUp(ctx, conn)
+		if err := p.setUp(ctx, conn); err != nil {
+			return err
+		}
+		p.backoff.succeed()
+		return nil
 	}
 	config.BeforeClose = func(conn *pgx.Conn) {
 		if beforeClose != nil {

@@ -135,3 +135,13 @@ func TestASilentNetwork(t *testing.T) {
 	testdb.Until(t, "the pool recovers", func() bool { return f.Ping() == nil })
 	require.Empty(t, f.stored())
 }
+
+func TestASilentFirstHostLeavesTimeForTheNext(t *testing.T) {
+	t.Parallel()
+	silent, err := net.Listen("tcp", "127.0.0.1:0") // it never accepts
+	require.NoError(t, err)
+	defer silent.Close()
+	address := strings.Replace(testdb.Postgres.URL(t), "@", "@"+silent.Addr().String()+",", 1)
+	f := open(t, pool.Config{URL: address, Size: 2, Timeout: 6 * time.Second})
+	f.onEveryConnection(func(ctx context.Context) { require.NoError(t, f.PingContext(ctx)) })
+}

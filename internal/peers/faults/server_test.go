@@ -128,3 +128,22 @@ func TestConnectionsThatTurnReadOnlyAreDropped(t *testing.T) {
 	f.onEveryConnection(func(ctx context.Context) { require.NoError(t, f.try(ctx, enter, 2)) })
 	require.Equal(t, 8, connect(t, second.URL()).number("SELECT count(*) FROM entries"))
 }
+
+func TestAFailingOnConnectCausesNoStorm(t *testing.T) {
+	t.Parallel()
+	url := testdb.Postgres.URL(t)
+	other := connect(t, url)
+	other.exec("CREATE SEQUENCE tries; CREATE TABLE needed ()")
+	f := open(t, pool.Config{URL: url, Size: 2, OnConnect: []string{"SELECT nextval('tries')", "TABLE needed"}})
+	_, held, err := f.Acquire(t.Context(), "holder")
+	require.NoError(t, err)
+	defer held.Release()
+	other.exec("DROP TABLE needed")
+	const calls = 200
+	for range calls {
+		require.ErrorContains(t, f.Ping(), "OnConnect[1]")
+	}
+	require.Less(t, other.number("SELECT last_value FROM tries"), calls/2)
+	other.exec("CREATE TABLE needed ()")
+	testdb.Until(t, "the pool recovers", func() bool { return f.Ping() == nil })
+}
