@@ -35,6 +35,7 @@ type call struct {
 	lease    *lease
 	borrowed bool // the lease was made for this call
 	class    pool.Class
+	sent     bool // it has reached the database
 
 	// Buffers that the next call reuses.
 	argBuf   []driver.NamedValue

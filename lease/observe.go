@@ -13,7 +13,7 @@ type EventKind uint8
 const (
 	EventCheckout  EventKind = iota + 1 // a connection was taken, or Err says why not; Duration is the wait
 	EventRelease                        // a connection went back; Duration is how long it was held
-	EventStatement                      // a statement ran or failed; a stream, up to its first rows
+	EventStatement                      // a statement was sent, and ran or failed; a stream, up to its first rows
 	EventBoundary                       // InTx or a Tx began, committed or rolled back, or failed to
 	EventCacheHit                       // a read was answered from the cache
 	EventEnd                            // a lease from Middleware, Run or Acquire ended
@@ -64,9 +64,9 @@ func (db *DB) observe(ctx context.Context, l *lease, e Event) {
 	}
 }
 
-// observe reports the outcome of a call that has given up its turn.
+// observe reports the outcome of a call that has given up its turn, if it reached the database.
 func (c *call) observe(kind EventKind, query string, err error) {
-	if db := c.db; len(db.observers) > 0 {
+	if db := c.db; c.sent && len(db.observers) > 0 {
 		db.observe(c.ctx, cmp.Or(c.home, c.lease), Event{Kind: kind, Duration: db.now() - c.start, Err: err, query: query})
 	}
 }

@@ -110,7 +110,7 @@ func (c *call) record(err error) {
 		return
 	}
 	c.class |= l.status.Seen
-	l.used = true
+	l.used, c.sent = true, true
 	l.state = l.state || c.class.Has(pool.State) && err == nil
 	l.doubt = l.doubt || c.class.Has(pool.Doubt) || c.class.Has(pool.State) && err != nil
 	if c.class.Has(pool.Write | pool.Doubt) {

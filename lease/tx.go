@@ -93,6 +93,7 @@ func (c *call) begin(opts sql.TxOptions) (*txn, error) {
 		if t.depth == 0 && l.status.InTx {
 			return errRawTx
 		}
+		c.sent = true
 		if err := l.conn.Begin(c.ctx, t.depth, opts); err != nil {
 			return err
 		}

@@ -27,6 +27,7 @@ func TestAnObserverSeesALeaseFromEndToEnd(t *testing.T) {
 		f.run(func(ctx context.Context) {
 			require.True(t, f.cached(lease.Cached(ctx), "SELECT 'secret'"))
 			f.tx(ctx, func(context.Context) {})
+			require.Error(t, f.try(ctx, "SELECT last_insert_rowid(), lastval()")) // refused, so never sent
 			require.Error(t, f.try(ctx, "SELEC"))
 		})
 		event := func(kind lease.EventKind, rest string) string { return fmt.Sprint(kind, " ", rest) }

@@ -119,12 +119,14 @@ func (h *Handler) observe(_ context.Context, e lease.Event) {
 		if r.Wait += millis(e.Duration); e.Err == nil {
 			r.Checkouts++
 		}
-	case lease.EventStatement, lease.EventBoundary:
-		if e.Err != nil { // its time may have been a wait for a connection
-			r.Errors++
-		} else if r.InDatabase += millis(e.Duration); e.Kind == lease.EventStatement {
-			r.Statements++
-		}
+	case lease.EventStatement:
+		r.Statements++
+		r.InDatabase += millis(e.Duration)
+	case lease.EventBoundary:
+		r.InDatabase += millis(e.Duration)
+	}
+	if e.Err != nil {
+		r.Errors++
 	}
 }
 

@@ -28,14 +28,15 @@ func TestItShowsAnExhaustedPool(t *testing.T) {
 	ctx, held, err := db.Acquire(t.Context(), "<script>")
 	require.NoError(t, err)
 	require.NoError(t, db.InTx(ctx, nil, func(context.Context) error { return nil })) // its boundaries are no statements
-	db.MustExecContext(ctx, "SELECT 'secret'")
+	_, err = db.ExecContext(ctx, "SELECT json('secret')")
+	require.Error(t, err) // it was sent, so it counts
 	served := make(chan error)
 	go func() { served <- db.Run(t.Context(), "next", db.PingContext) }()
 	testdb.Until(t, "it waits", func() bool { return db.LeaseStats().Waiting == 1 })
 
 	var v view
 	require.NoError(t, json.Unmarshal([]byte(get("/?format=json")), &v))
-	require.Equal(t, "<script> SELECT ? next", fmt.Sprint(v.Holders[0].Name, " ", v.Holders[0].LastSQL, " ", v.Waiters[0].Name))
+	require.Equal(t, "<script> SELECT json(?) next", fmt.Sprint(v.Holders[0].Name, " ", v.Holders[0].LastSQL, " ", v.Waiters[0].Name))
 	require.Regexp(t, "(?s)1 of 1 connections in use, 1 waiting.*&lt;script&gt;.*next", get("/"))
 	require.NotRegexp(t, "<script>|secret", get("/"))
 
