@@ -16,8 +16,11 @@ const (
 var (
 	scheme   = regexp.MustCompile(`^([A-Za-z][A-Za-z0-9+.-]+):`) // one letter is a Windows drive
 	keywords = regexp.MustCompile(`^[A-Za-z_]+\s*=`)
+	// An env file's quotes would name a new SQLite file, and its NAME= would leave PostgreSQL's default host.
+	envSyntax = regexp.MustCompile(`^(["']|(?i:\w*URL)\s*=)`)
+	urlStart  = regexp.MustCompile(`^\s*[A-Za-z0-9+.-]+://`)
 	// Both patterns take too much rather than too little, because a mistyped URL has no reliable structure.
-	userinfo = regexp.MustCompile(`(?s)^((?:[A-Za-z0-9+.-]+://)?[^:]*):.*@`)
+	userinfo = regexp.MustCompile(`(?s):.*@`)
 	password = regexp.MustCompile(`(?is)((?:pass|pwd|key|secret)\w*\s*(?:[=(]|%3D|%28)).*`)
 )
 
@@ -31,6 +34,9 @@ type URL struct {
 // Parse finds the backend of a URL.
 func Parse(text string) (URL, error) {
 	text = strings.TrimSpace(text)
+	if start := envSyntax.FindString(text); start != "" {
+		return URL{}, fmt.Errorf("dblease: DATABASE_URL starts with %s; want the URL alone, with no quotes or name", start)
+	}
 	if keywords.MatchString(text) {
 		return URL{Backend: Postgres, Rest: text}, nil
 	}
@@ -66,5 +72,6 @@ func Redact(text string) string {
 	if strings.Contains(text[len(strings.TrimSuffix(hidden, "xxxxx")):], "@") {
 		hidden += "@" // the keyword may lie inside user:password@, whose start must go too
 	}
-	return userinfo.ReplaceAllString(hidden, "${1}:xxxxx@")
+	start := urlStart.FindString(hidden)
+	return start + userinfo.ReplaceAllString(hidden[len(start):], ":xxxxx@")
 }
