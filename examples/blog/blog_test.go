@@ -54,6 +54,7 @@ func TestPages(t *testing.T) {
 		require.EqualValues(t, 3, db.LeaseStats().CacheHits)
 		call(303, "POST", "/posts/2/comments", "body=<b>it's")
 		require.Contains(t, call(200, "GET", "/posts/2", ""), "<li>&lt;b&gt;it&#39;s</li>")
+		call(303, "POST", "/posts/1/comments", "body="+strings.Repeat("a%0D%0A", 999)+"ab") // 2,000 as a browser counts
 		call(400, "POST", "/posts/2/comments", "body=%00")
 		call(404, "POST", "/posts/99999999999/comments", "body=x")
 		call(404, "GET", "/posts/x", "")
@@ -69,7 +70,7 @@ func TestPages(t *testing.T) {
 		stopped := make(chan error)
 		go func() { stopped <- runner.Run(ctx) }()
 		testdb.Until(t, "both jobs have run", func() bool {
-			return strings.Contains(log.String(), `author="Guest writer" post=2`) && strings.Contains(log.String(), "comments=2")
+			return strings.Contains(log.String(), `author="Guest writer" post=2`) && strings.Contains(log.String(), "comments=3")
 		})
 		stop()
 		require.NoError(t, <-stopped)

@@ -93,7 +93,7 @@ func (b *blog) show(w http.ResponseWriter, r *http.Request) error {
 func (b *blog) comment(w http.ResponseWriter, r *http.Request) error {
 	// The form is read before the first query, so that a slow client holds no connection.
 	r.Body = http.MaxBytesReader(w, r.Body, 64<<10)
-	body := strings.TrimSpace(r.PostFormValue("body"))
+	body := strings.TrimSpace(strings.ReplaceAll(r.PostFormValue("body"), "\r\n", "\n")) // as maxlength counts
 	if body == "" || utf8.RuneCountInString(body) > 2000 || !utf8.ValidString(body) || strings.ContainsRune(body, 0) {
 		http.Error(w, "A comment is 1 to 2,000 characters of text.", http.StatusBadRequest)
 		return nil
