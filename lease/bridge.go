@@ -182,7 +182,7 @@ func (v *virtualConn) QueryContext(ctx context.Context, query string, args []dri
 	}
 	// The hold waits for Close, since the loop over these rows may need the connection for a statement with no lease.
 	out := newRows(r, s)
-	out.conn, out.ctx = v, ctx
+	out.conn, out.ctx, out.query = v, ctx, query
 	// A write's rows tell its outcome, which the end of the lease must not hide.
 	if l := c.home; l != nil && !l.anonymous && !c.class.Has(pool.Write) {
 		l.mu.Lock()
@@ -233,14 +233,14 @@ func (t virtualTx) end(commit bool) error {
 	if t.conn.tx = nil; open == nil {
 		return sql.ErrTxDone
 	}
-	t.conn.noteAbandoned(open.ctx)
+	t.conn.noteAbandoned(open.ctx, "")
 	return open.end(commit)
 }
 
 // noteAbandoned is called as rows or a transaction that were opened with ctx close.
-func (v *virtualConn) noteAbandoned(ctx context.Context) {
+func (v *virtualConn) noteAbandoned(ctx context.Context, query string) {
 	if ctx.Err() != nil {
-		v.db.observe(ctx, v.home(), Event{Kind: EventAbandon})
+		v.db.observe(ctx, v.home(), Event{Kind: EventAbandon, query: query})
 	}
 }
 

@@ -18,7 +18,7 @@ const (
 	EventCacheHit                       // a read was answered from the cache
 	EventEnd                            // a lease from Middleware, Run or Acquire ended
 	EventLeak                           // a lease ended with rows or a transaction open
-	EventAbandon                        // rows or a sql.Tx were still open when their context ended
+	EventAbandon                        // rows, whose SQL it has, or a sql.Tx were still open when their context ended
 	EventShutdown                       // Shutdown was called; it may be repeated
 )
 

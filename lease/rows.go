@@ -21,6 +21,7 @@ type rows struct {
 	home    *lease       // the lease with which the rows close, or nil
 	conn    *virtualConn // nil for a replay
 	ctx     context.Context
+	query   string
 }
 
 func newRows(r *result, s *stream) *rows {
@@ -64,7 +65,7 @@ func (r *rows) Close() error {
 	}
 	if r.conn != nil {
 		r.conn.hold()
-		r.conn.noteAbandoned(r.ctx)
+		r.conn.noteAbandoned(r.ctx, r.query)
 	}
 	return err
 }

@@ -3,6 +3,7 @@
 package leasetest
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -81,9 +82,12 @@ func watch(t testing.TB, p pool.Pool, opts []lease.Option) *lease.DB {
 	observer := lease.WithObserver(func(_ context.Context, e lease.Event) {
 		switch {
 		case e.Kind == lease.EventLeak:
-			leaks.Store(fmt.Sprintf("the lease %q ended with rows or a transaction open", e.Label), true)
-		case e.Kind == lease.EventAbandon && running.Err() != nil: // only the end of the test closed them
-			leaks.Store("rows or a transaction were left open", true)
+			leaks.Store(fmt.Sprintf("the lease %q ended with rows or a transaction open", cmp.Or(e.Label, "(unnamed)")), true)
+		case e.Kind != lease.EventAbandon || running.Err() == nil: // what the test cancels itself is no leak
+		case e.SQL() != "":
+			leaks.Store("rows were left open: "+e.SQL(), true)
+		default:
+			leaks.Store("a transaction was left open", true)
 		}
 	})
 	db := lease.New(p, append([]lease.Option{observer}, opts...)...)

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net/http"
+	"net/http/httptest"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -40,8 +42,13 @@ func TestLeaksAndCountsFailTheTest(t *testing.T) {
 		}, "1 statements were sent; want 2"},
 		"lease":                      {func(t testing.TB, db *lease.DB) { _, _, _ = db.Acquire(t.Context(), "hog") }, "not released.*hog"},
 		"rows":                       {func(_ testing.TB, db *lease.DB) { _, _ = db.QueryContext(background, "SELECT 1") }, "left open"},
-		"rows on the test's context": {func(t testing.TB, db *lease.DB) { _, _ = db.QueryContext(t.Context(), "SELECT 1") }, "left open"},
-		"transaction":                {func(t testing.TB, db *lease.DB) { _, _ = db.BeginTx(t.Context(), nil) }, "left open"},
+		"rows on the test's context": {func(t testing.TB, db *lease.DB) { _, _ = db.QueryContext(t.Context(), "SELECT 1") }, `rows were left open: SELECT \?`},
+		"transaction":                {func(t testing.TB, db *lease.DB) { _, _ = db.BeginTx(t.Context(), nil) }, "a transaction was left open"},
+		"in a handler with no route": {func(_ testing.TB, db *lease.DB) {
+			db.Middleware(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+				db.MustExecContext(r.Context(), "BEGIN")
+			})).ServeHTTP(httptest.NewRecorder(), httptest.NewRequest("GET", "/", nil))
+		}, `"\(unnamed\)" ended`},
 		"in a lease": {func(_ testing.TB, db *lease.DB) {
 			_ = db.Run(background, "report", func(ctx context.Context) error { _, err := db.ExecContext(ctx, "BEGIN"); return err })
 		}, `"report" ended with rows or a transaction open`},
