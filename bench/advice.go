@@ -29,8 +29,8 @@ func (s *sweep) advise(r *Report) {
 			(s.P99 == 0 || result.P99 <= ratio(s.P99, time.Millisecond))
 	})
 	if at < 0 {
-		r.Reason = fmt.Sprintf("No size came within 5%% of the best throughput (%.0f a second, at %d) with %s.",
-			best.RPS, best.Size, conditions)
+		r.Reason = fmt.Sprintf("No size qualifies: one needs %s, and 95%% of the best throughput (%.0f a second, at %d).",
+			conditions, best.RPS, best.Size)
 		at = slices.IndexFunc(r.Results, func(result Result) bool { return result.Size == best.Size })
 	} else {
 		r.Recommended = r.Results[at].Size

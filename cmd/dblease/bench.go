@@ -34,10 +34,10 @@ type benchCommand struct {
 	Clients     *int          `placeholder:"64" help:"Requests in flight, up to 10000. With --rate, a cap on them."`
 	Rate        float64       `placeholder:"N" help:"Start this many requests a second, however slow the answers."`
 	Duration    time.Duration `default:"4.5s" help:"Measured time for each size, from 10ms to 1h."`
-	Think       time.Duration `placeholder:"5ms" help:"Time that a request holds its lease after its first query."`
+	Think       time.Duration `placeholder:"TIME" help:"How long a request holds its lease after its first query, such as 5ms."`
 	Writes      float64       `placeholder:"0" help:"Share of the built-in requests that write, from 0 to 1."`
 	Workers     int           `placeholder:"0" help:"Background workers, each repeating the request on its own lease."`
-	P99         time.Duration `name:"p99" placeholder:"50ms" help:"Recommend only a size whose p99 latency is within this."`
+	P99         time.Duration `name:"p99" placeholder:"TIME" help:"Recommend only a size whose p99 latency is within this, such as 50ms."`
 	Script      string        `placeholder:"FILE" help:"SQL to send as one request, in place of the built-in one. Up to 1 MiB."`
 	AllowWrites bool          `help:"Let the script change data."`
 	JSON        bool          `help:"Print only JSON."`
@@ -56,7 +56,8 @@ func (b *benchCommand) Run(ctx context.Context, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	if cfg.Pool.URL == "" {
+	temporary := cfg.Pool.URL == ""
+	if temporary {
 		dir, err := os.MkdirTemp("", "dblease-bench-")
 		if err != nil {
 			return err
@@ -83,6 +84,8 @@ func (b *benchCommand) Run(ctx context.Context, out io.Writer) error {
 	switch {
 	case errors.Is(err, bench.ErrScriptWrites):
 		return fmt.Errorf("%w; add --allow-writes if it should", err)
+	case report == nil && temporary && b.Script != "":
+		return fmt.Errorf("%w; with no --url or DATABASE_URL, the database is an empty temporary one", err)
 	case report == nil:
 		return err
 	case b.JSON:
