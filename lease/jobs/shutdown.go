@@ -1,0 +1,68 @@
+package jobs
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+// cancelWait is how long a cancelled job gets to return before it is put back regardless.
+const cancelWait = 5 * time.Second
+
+// run serves until ctx ends, and then sees the running jobs out. A goroutine of its own keeps the time for that, since a
+// pass may be waiting for a lock, even one that a job holds.
+func (d *dispatcher) run(ctx context.Context) {
+	working, cancelJobs := context.WithCancelCause(d.base)
+	patient, giveUp := context.WithCancel(d.base)
+	d.working, d.patient = working, patient
+	var clock sync.WaitGroup
+	defer clock.Wait()
+	defer giveUp()
+	clock.Go(func() {
+		pause := func(limit time.Duration) {
+			select {
+			case <-time.After(limit):
+			case <-patient.Done():
+			}
+		}
+		select {
+		case <-ctx.Done():
+		case <-patient.Done():
+		}
+		pause(d.cfg.Grace)
+		cancelJobs(errStopping)
+		pause(cancelWait)
+		giveUp()
+	})
+	d.serve(ctx)
+	d.drain(ctx)
+}
+
+// drain records the jobs as they end, and puts back those that do not.
+func (d *dispatcher) drain(stopped context.Context) {
+	for d.patient.Err() == nil {
+		wait := d.pass(d.patient, stopped)
+		if d.active == 0 && len(d.held) == 0 {
+			return
+		}
+		select {
+		case a := <-d.ended:
+			d.collect(a)
+		case <-time.After(wait):
+		case <-d.patient.Done():
+		}
+	}
+	if len(d.ended) > 0 {
+		d.collect(<-d.ended)
+	}
+	for _, a := range d.held {
+		if !a.collected {
+			d.db.Logger().Warn("dblease: a job ignores its cancellation, and is put back while it runs",
+				"job", a.Kind, "id", a.ID)
+			a.collected, a.verdict = true, &verdict{}
+		}
+	}
+	last, cancel := context.WithTimeout(d.base, cancelWait)
+	defer cancel()
+	d.pass(last, stopped) // what it cannot record is taken over when the claim runs out
+}
