@@ -6,6 +6,7 @@ import (
 	"database/sql/driver"
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"slices"
 	"time"
 
@@ -89,6 +90,7 @@ func (v *virtualConn) ResetSession(ctx context.Context) error {
 }
 
 func (v *virtualConn) IsValid() bool {
+	defer v.db.contain(new(error))
 	was := *v
 	*v = virtualConn{db: v.db}
 	if was.tx != nil {
@@ -150,7 +152,8 @@ func (v *virtualConn) newCall(ctx context.Context, query string, args []driver.N
 	return c, nil
 }
 
-func (v *virtualConn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
+func (v *virtualConn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (_ driver.Result, err error) {
+	defer v.db.contain(&err)
 	c, err := v.newCall(ctx, query, args)
 	if err != nil {
 		return nil, err
@@ -161,7 +164,8 @@ func (v *virtualConn) ExecContext(ctx context.Context, query string, args []driv
 	return c.exec()
 }
 
-func (v *virtualConn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
+func (v *virtualConn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (_ driver.Rows, err error) {
+	defer v.db.contain(&err)
 	if again, ok := ctx.(replay); ok {
 		return newRows(again.result, nil), nil
 	}
@@ -196,11 +200,12 @@ func (v *virtualConn) QueryContext(ctx context.Context, query string, args []dri
 }
 
 func (v *virtualConn) Ping(ctx context.Context) error {
-	_, err := v.ExecContext(ctx, "SELECT 1", nil)
+	_, err := v.ExecContext(ctx, "-- ping", nil) // a query would take a transaction's snapshot
 	return err
 }
 
-func (v *virtualConn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
+func (v *virtualConn) BeginTx(ctx context.Context, opts driver.TxOptions) (_ driver.Tx, err error) {
+	defer v.db.contain(&err)
 	if v.tx != nil {
 		return nil, errors.New("dblease: this sql.Conn already has a transaction")
 	}
@@ -228,7 +233,8 @@ type virtualTx struct{ conn *virtualConn }
 func (t virtualTx) Commit() error   { return t.end(true) }
 func (t virtualTx) Rollback() error { return t.end(false) }
 
-func (t virtualTx) end(commit bool) error {
+func (t virtualTx) end(commit bool) (err error) {
+	defer t.conn.db.contain(&err)
 	open := t.conn.tx
 	if t.conn.tx = nil; open == nil {
 		return sql.ErrTxDone
@@ -246,6 +252,7 @@ func (v *virtualConn) noteAbandoned(ctx context.Context, query string) {
 
 // CheckNamedValue implements [driver.NamedValueChecker].
 func (v *virtualConn) CheckNamedValue(arg *driver.NamedValue) (err error) {
+	defer v.db.contain(&err)
 	arg.Value, err = v.db.convert(arg.Value)
 	return err
 }
@@ -270,4 +277,16 @@ func (db *DB) namedValue(i int, arg any) (value driver.NamedValue, err error) {
 	value.Ordinal = i + 1
 	value.Value, err = db.convert(arg)
 	return value, err
+}
+
+// contain turns a panic in the user's code into an error. database/sql calls a driver while it holds locks that a panic
+// would leave taken, so that the caller's own deferred Rollback or Close would never return.
+func (db *DB) contain(err *error) {
+	cause := recover()
+	if cause == nil {
+		return
+	}
+	*err = fmt.Errorf("dblease: code that database/sql had called panicked: %v", cause)
+	defer func() { _ = recover() }() // it may have been the logger
+	db.Logger().Error("dblease: a panic under database/sql was returned as an error", "stack", string(debug.Stack()))
 }

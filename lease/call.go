@@ -9,6 +9,7 @@ import (
 
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/reqcache"
 )
 
 var (
@@ -32,10 +33,12 @@ type call struct {
 	start   time.Duration
 
 	// Set while the call has a turn.
-	lease    *lease
-	borrowed bool // the lease was made for this call
-	class    pool.Class
-	sent     bool // it has reached the database
+	lease      *lease
+	borrowed   bool // the lease was made for this call
+	class      pool.Class
+	stamp      reqcache.Stamp // of the data before a cacheable read
+	setUpAfter bool           // the statement begins the transaction that the setup goes into
+	sent       bool           // it has reached the database
 
 	// Buffers that the next call reuses.
 	argBuf   []driver.NamedValue
@@ -82,7 +85,7 @@ func (c *call) do(op func() error) (err error) {
 	}
 	l, began, returned := c.lease, c.start, false
 	defer func() {
-		l.doubt = l.doubt || !returned && l.conn != nil // a panic may have left anything behind
+		l.doubt = l.doubt || !returned && l.conn != nil && !l.conn.Status().Broken // a panic may have left anything behind
 		c.leave()
 	}()
 	// Every idle connection may be dead, but a new one that is dead as well means that the server is.

@@ -17,17 +17,16 @@ func (l *lease) checkOut(ctx context.Context, start time.Duration) error {
 	l.name.refresh()
 	l.mu.Unlock()
 	conn, err := db.pool.TryAcquire(ctx)
-	s, now := session{conn: conn}, start
+	s := session{conn: conn}
 	if conn == nil && err == nil {
 		s, err = l.await(ctx, start)
-		now = db.now()
 	}
+	now := db.now() // even with a free slot, there may have been a connection to make
 	if err == nil {
 		l.attach(s, start, now)
 		db.observe(ctx, l, Event{Kind: EventCheckout, Duration: now - start})
 		return nil
 	}
-	now = db.now()
 	l.mu.Lock()
 	l.activity.totals.Wait += now - start
 	l.mu.Unlock()
@@ -125,7 +124,7 @@ func (q *queue) add(l *lease, since time.Duration) {
 		q.waiting = map[*lease]time.Duration{}
 	}
 	q.waiting[l] = since
-	if l.db.info.Config.ReclaimIdle > 0 && !q.armed {
+	if !q.armed {
 		q.armed, q.timer = true, time.AfterFunc(0, l.db.reclaim)
 	}
 }
@@ -150,7 +149,11 @@ func (db *DB) reclaim() {
 	q.mu.Lock()
 	wanted := len(q.waiting)
 	q.mu.Unlock()
+	db.finishShortStreams()
 	next := db.info.Config.ReclaimIdle
+	if next == 0 {
+		wanted, next = 0, shortWait
+	}
 	for range wanted {
 		idle, left := db.seizeIdle(db.info.Config.ReclaimIdle)
 		if idle == nil {
@@ -163,7 +166,33 @@ func (db *DB) reclaim() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.armed = len(q.waiting) > 0; q.armed {
-		q.timer.Reset(next)
+		q.timer.Reset(min(next, shortWait))
+	}
+}
+
+// shortWait is how long a short stream must have been left alone before it is read on behalf of a waiter.
+const shortWait = 5 * time.Millisecond
+
+// finishShortStreams reads the short streams that alone keep a connection from a waiter.
+func (db *DB) finishShortStreams() {
+	for i := 0; i < len(db.slots) && db.shortStreams.Load() > 0; i++ {
+		l := db.slots[i].holder.Load()
+		if l == nil {
+			continue
+		}
+		l.mu.Lock()
+		wanted := l.anonymous || l.yielding || db.urgent.Load() > 0 || db.info.Config.ReclaimIdle > 0
+		seized := wanted && !l.busy && l.stream != nil && l.stream.short() && l.tx == nil &&
+			db.now()-l.activity.idleSince >= shortWait
+		l.busy = l.busy || seized
+		l.mu.Unlock()
+		if seized {
+			go func() {
+				defer l.give()
+				defer db.contain(new(error))
+				l.finishShort(context.Background())
+			}()
+		}
 	}
 }
 
@@ -176,6 +205,7 @@ func (db *DB) Yield(ctx context.Context) bool {
 		return false
 	}
 	defer l.give()
+	l.finishShort(ctx)
 	l.mu.Lock()
 	free := l.conn != nil && !l.pinnedLocked()
 	l.mu.Unlock()

@@ -43,10 +43,11 @@ type DB struct {
 	epoch     time.Time
 	slots     []slot
 
-	writes  atomic.Uint64 // raised whenever a write may have become visible
-	urgent  atomic.Int32  // waiters that may take a connection from an idle lease
-	closing atomic.Bool
-	calls   sync.Pool // of *call
+	writes       atomic.Uint64 // raised whenever a write may have become visible
+	urgent       atomic.Int32  // waiters that may take a connection from an idle lease
+	shortStreams atomic.Int32  // see stream.short
+	closing      atomic.Bool
+	calls        sync.Pool // of *call
 
 	// Each of these has its own lock.
 	plans    scan.Plans

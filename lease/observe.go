@@ -13,7 +13,7 @@ type EventKind uint8
 const (
 	EventCheckout  EventKind = iota + 1 // a connection was taken, or Err says why not; Duration is the wait
 	EventRelease                        // a connection went back; Duration is how long it was held
-	EventStatement                      // a statement was sent, and ran or failed; a stream, up to its first rows
+	EventStatement                      // a statement was sent, and ran or failed; a stream, once it has ended
 	EventBoundary                       // InTx or a Tx began, committed or rolled back, or failed to
 	EventCacheHit                       // a read was answered from the cache
 	EventEnd                            // a lease from Middleware, Run or Acquire ended
@@ -35,7 +35,12 @@ type Event struct {
 }
 
 // SQL returns the event's statement on one line with its literals masked, or "".
-func (e Event) SQL() string { return e.mask(e.query) }
+func (e Event) SQL() string {
+	if e.mask == nil {
+		return ""
+	}
+	return e.mask(e.query)
+}
 
 // WithObserver calls fn after each event, with the statement's context if there is one. It may be given several times.
 // Many goroutines call fn at once, some while they hold a connection, so it must be quick and run no statements.

@@ -30,7 +30,8 @@ func (p *preparedSet) add(query string, delta int) int {
 	return n
 }
 
-func (v *virtualConn) PrepareContext(ctx context.Context, query string) (driver.Stmt, error) {
+func (v *virtualConn) PrepareContext(ctx context.Context, query string) (_ driver.Stmt, err error) {
+	defer v.db.contain(&err)
 	if v.db.prepared.add(query, 0) == 0 {
 		c, err := v.newCall(ctx, query, nil)
 		if err != nil {

@@ -24,7 +24,7 @@ type appetite uint8
 const (
 	wantStream appetite = iota // what is beyond the read-ahead follows as it is needed
 	wantAll
-	wantFirst // what is beyond the read-ahead is dropped
+	wantFirst
 )
 
 // result is rows that have been read from a connection.
@@ -36,6 +36,7 @@ type result struct {
 	done     bool  // no rows follow these
 	err      error // what follows them instead
 	closeErr error // what closing the rows reports
+	partial  bool  // only the first row was kept
 	shared   bool  // a cache holds the values too, so they must not change and bytes are copied out
 }
 
@@ -67,6 +68,31 @@ func (r *result) fill(src pool.Rows, limit int) {
 	}
 }
 
+// fillAhead reads up to readAhead bytes, but stops where the next row could take long. examine is for [pool.LazyRows].
+func (r *result) fillAhead(src pool.Rows, examine bool) {
+	lazy, ok := src.(pool.LazyRows)
+	if !ok {
+		r.fill(src, readAhead)
+	}
+	for ok && !r.done && r.size < readAhead && lazy.Ready(examine) {
+		r.fill(src, r.size+1)
+	}
+}
+
+// skipRest ends a result whose reader wants no more. An engine that makes its rows unasked may still report a failure,
+// as it would to database/sql, so those are read until patient reports false.
+func (r *result) skipRest(src pool.Rows, patient func() bool) {
+	_, lazy := src.(pool.LazyRows)
+	rest := result{columns: r.columns}
+	for !lazy && !rest.done && patient() {
+		rest.values, rest.size = rest.values[:0], 0
+		rest.fill(src, 4<<10)
+	}
+	if r.done, r.closeErr = true, rest.err; !rest.done {
+		r.closeErr = src.Close(false)
+	}
+}
+
 // read runs the call as a query, or answers it from the cache. The result lasts until the call is recycled, unless it
 // is shared. A stream comes back if more rows follow.
 func (c *call) read(want appetite) (r *result, s *stream, err error) {
@@ -74,7 +100,7 @@ func (c *call) read(want appetite) (r *result, s *stream, err error) {
 		return nil, nil, err
 	}
 	if c.cache = c.cache && c.makeCacheKey(); c.cache {
-		if r := c.lookUp(); r != nil {
+		if r := c.lookUp(want); r != nil {
 			c.db.observe(c.ctx, c.home, Event{Kind: EventCacheHit, query: c.query})
 			return r, nil, nil
 		}
@@ -83,7 +109,9 @@ func (c *call) read(want appetite) (r *result, s *stream, err error) {
 		s, err = c.fetch(want)
 		return err
 	})
-	c.observe(EventStatement, c.query, cmp.Or(err, c.result.err))
+	if s == nil {
+		c.observe(EventStatement, c.query, cmp.Or(err, c.result.err, c.result.closeErr))
+	}
 	return &c.result, s, err
 }
 
@@ -92,9 +120,8 @@ func (c *call) fetch(want appetite) (*stream, error) {
 		return nil, err
 	}
 	l, r := c.lease, &c.result
-	var stamp reqcache.Stamp
 	if c.cache = c.cache && c.home != nil; c.cache {
-		stamp = c.home.stamp(c.start)
+		c.stamp = c.home.stamp(c.start)
 	}
 	src, err := l.conn.Query(c.ctx, c.query, c.args)
 	if err != nil {
@@ -102,25 +129,25 @@ func (c *call) fetch(want appetite) (*stream, error) {
 	}
 	clear(r.values) // of an attempt on a connection that died
 	*r = result{columns: src.Columns(), values: r.values[:0]}
-	limit := readAhead
 	if want == wantAll || c.class.Has(pool.Write) {
-		limit = math.MaxInt
+		r.fill(src, math.MaxInt)
+	} else {
+		r.fillAhead(src, c.cache)
 	}
-	r.fill(src, limit)
-	complete := r.done && r.err == nil
 	switch {
 	case r.done:
 	case want == wantStream:
 		return c.startStream(src), nil
 	default:
-		r.done, r.closeErr = true, src.Close(false)
+		r.partial = true
+		r.skipRest(src, func() bool { return true })
 	}
 	failure := cmp.Or(r.err, r.closeErr)
 	if err := c.conclude(failure); err != nil && (err != failure || r.rows == 0 || c.class.Has(pool.Write)) {
 		return nil, err // otherwise the rows before the failure come first
 	}
-	if c.cache && complete && c.class == 0 && !l.status.InTx {
-		c.home.remember(c.cacheKey, r, stamp)
+	if failure == nil {
+		c.remember(r)
 	}
 	return nil, nil
 }
@@ -139,12 +166,12 @@ func (c *call) makeCacheKey() (ok bool) {
 	return true
 }
 
-func (c *call) lookUp() *result {
+func (c *call) lookUp(want appetite) *result {
 	l := c.home
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	r, ok := l.cache.Get(c.cacheKey, l.stamp(c.start))
-	if !ok || l.ended.Load() {
+	if !ok || l.ended.Load() || r.partial && want != wantFirst {
 		return nil
 	}
 	l.activity.totals.CacheHits++
@@ -161,7 +188,12 @@ func (l *lease) stamp(now time.Duration) reqcache.Stamp {
 	return reqcache.Stamp{Version: version, Time: now}
 }
 
-func (l *lease) remember(key []byte, r *result, read reqcache.Stamp) {
+// remember caches the result of a plain read. The caller has the turn.
+func (c *call) remember(r *result) {
+	if !c.cache || c.class != 0 || c.lease.status.InTx {
+		return
+	}
+	l, key, read := c.home, c.cacheKey, c.stamp
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.ended.Load() || !l.cache.Fits(key, r.size) {

@@ -17,6 +17,7 @@ type rows struct {
 	names   []string // a copy, since database/sql gives this slice to its caller
 	chunk   *result
 	next    int // the row of chunk
+	handed  int // rows so far
 	stream  *stream
 	home    *lease       // the lease with which the rows close, or nil
 	conn    *virtualConn // nil for a replay
@@ -28,7 +29,10 @@ func newRows(r *result, s *stream) *rows {
 	return &rows{columns: r.columns, chunk: r, stream: s}
 }
 
-func (r *rows) Next(dest []driver.Value) error {
+func (r *rows) Next(dest []driver.Value) (err error) {
+	if r.conn != nil {
+		defer r.conn.db.contain(&err)
+	}
 	if r.home != nil && r.home.ended.Load() {
 		return errRowsEnded
 	}
@@ -43,6 +47,7 @@ func (r *rows) Next(dest []driver.Value) error {
 	}
 	copy(dest, r.chunk.values[r.next*len(dest):])
 	r.next++
+	r.handed++
 	if r.chunk.shared {
 		for i, value := range dest {
 			if b, ok := value.([]byte); ok {
@@ -53,10 +58,13 @@ func (r *rows) Next(dest []driver.Value) error {
 	return nil
 }
 
-func (r *rows) Close() error {
-	err := r.chunk.closeErr
+func (r *rows) Close() (err error) {
+	if r.conn != nil {
+		defer r.conn.db.contain(&err)
+	}
+	err = r.chunk.closeErr
 	if r.stream != nil && (!r.chunk.done || err == nil) {
-		err = r.stream.close()
+		err = r.stream.close(r.handed)
 	}
 	if l := r.home; l != nil {
 		l.mu.Lock()

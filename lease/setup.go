@@ -89,6 +89,10 @@ func (c *call) wrap() error {
 	if c.key == "" || !c.db.info.Config.TransactionPooling || l.status.InTx {
 		return nil
 	}
+	if c.class == pool.Boundary|pool.NeedsLease { // a BEGIN statement, whose options must come before any query
+		c.setUpAfter = true
+		return nil
+	}
 	if err := l.conn.Begin(c.ctx, 0, sql.TxOptions{}); err != nil {
 		return err
 	}

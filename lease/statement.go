@@ -123,6 +123,9 @@ func (c *call) record(err error) {
 // conclude ends a statement that is done with the connection, and returns the error for the caller.
 func (c *call) conclude(err error) error {
 	l := c.lease
+	if c.setUpAfter && err == nil {
+		err = c.applySetupInTx()
+	}
 	c.record(err)
 	if l.wrapped {
 		err = cmp.Or(c.unwrap(err), err)

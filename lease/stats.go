@@ -99,7 +99,7 @@ func (db *DB) Stats() sql.DBStats {
 	s := db.pool.Stats()
 	return sql.DBStats{
 		MaxOpenConnections: s.Size, OpenConnections: s.Open, InUse: s.InUse, Idle: max(s.Open-s.InUse, 0),
-		WaitDuration: s.WaitTime,
+		WaitCount: int64(s.Waits), WaitDuration: s.WaitTime,
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"time"
 
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/pool"
@@ -177,11 +178,17 @@ func (t *txn) end(commit bool) (err error) {
 		return err
 	}
 	defer l.give()
+	l.finishShort(t.ctx)
 	start := l.db.now()
 	l.mu.Lock()
 	l.activity.running = true
 	l.mu.Unlock()
 
+	err = errPanicked
+	defer func() {
+		l.doubt = l.doubt || err == errPanicked
+		t.close(start, commit && err == nil)
+	}()
 	l.cutStream(sql.ErrTxDone, !commit && t.depth == 0)
 	verb := "ROLLBACK"
 	if commit {
@@ -197,9 +204,13 @@ func (t *txn) end(commit bool) (err error) {
 		l.db.writes.Add(1)
 	}
 	err = l.explain(err)
-	now := l.db.now()
-	l.db.observe(t.ctx, l, Event{Kind: EventBoundary, Duration: now - start, Err: err, query: verb})
+	l.db.observe(t.ctx, l, Event{Kind: EventBoundary, Duration: l.db.now() - start, Err: err, query: verb})
+	return err
+}
 
+// close records the end of the level and of all inside it.
+func (t *txn) close(start time.Duration, committed bool) {
+	l, now := t.lease, t.lease.db.now()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.restLocked(start, now)
@@ -209,13 +220,12 @@ func (t *txn) end(commit bool) (err error) {
 	if t.depth == 0 && l.anonymous {
 		l.unrefLocked()
 	}
-	if !commit || err != nil {
-		return err
+	if !committed {
+		return
 	}
 	if t.state = txCommitted; t.parent != nil {
 		t.parent.hooks, t.hooks = append(t.parent.hooks, t.hooks...), nil
 	}
-	return nil
 }
 
 func (t *txn) commit() error {

@@ -90,6 +90,14 @@ type Rows interface {
 	Close(abort bool) error
 }
 
+// LazyRows is implemented by [Rows] whose engine makes each row only when Next asks for it. Rows that nobody has asked
+// for then cost nothing and hold no error, while a single Next may take very long.
+type LazyRows interface {
+	// Ready reports whether Next is known to return at once, and the row is worth making now.
+	// With examine it may spend some time on finding out, which is allowed only before Query's caller has returned.
+	Ready(examine bool) bool
+}
+
 // Columns describes a result. It never changes, so goroutines may share it.
 type Columns struct {
 	Names []string
@@ -118,6 +126,7 @@ type Info struct {
 type Stats struct {
 	Size, Open, InUse, Waiting int           // levels
 	Checkouts, Timeouts, Busy  uint64        // totals since Open
+	Waits                      uint64        // for a connection, whatever came of them; total since Open
 	WaitTime                   time.Duration // for a connection; total since Open
 	WriteWaitTime              time.Duration // in the queue for SQLite's write lock; likewise
 }

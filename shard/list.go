@@ -61,6 +61,7 @@ type Item[T any] struct {
 type Stats struct {
 	InUse, Waiting int           // levels
 	Gets, Timeouts uint64        // totals
+	Waits          uint64        // total of the calls that found no free item
 	WaitTime       time.Duration // total
 }
 

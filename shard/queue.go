@@ -49,6 +49,9 @@ func (l *List[T]) enqueue(w *waiter[T]) {
 	l.slow.Waiting++
 	l.detour.Add(1)
 	l.dispatchLocked()
+	if w.queued && !l.closed {
+		l.slow.Waits++
+	}
 	switch {
 	case !w.queued:
 	case l.closed:

@@ -25,9 +25,13 @@ type Verdict struct {
 	Replans  bool // outdates this connection's prepared statements
 	Prepares bool // makes or drops prepared statements of its own
 	SetsPath bool // may change the schemas in which names are looked up; a role does, through "$user"
-	ReadOnly bool // may ask for read-only transactions
+
+	Pragmas []string // the names of those that it sets
 
 	Commits, RollsBack bool // ends a whole transaction
+	Midway             bool // may commit and then go on, so a failure can leave part of it applied
+	Steps              bool // a CALL or the like: Midway, unless it runs inside a transaction
+	Restarts           bool // goes on after ending a transaction, so what follows may commit by itself
 	KeysOn, KeysOff    bool // sets PRAGMA foreign_keys before any transaction boundary of its own
 	KeysOffInTx        bool // turns it off inside a transaction of its own
 
@@ -40,6 +44,9 @@ type classifier struct {
 	dialect sqltext.Dialect
 	inTx    bool
 	wrote   bool // something earlier gives last_insert_rowid and its kin a meaning
+
+	temps   map[string]bool // the temporary tables that earlier statements have made
+	lasting bool            // the current statement writes to something other than those
 }
 
 // Text classifies a statement or script.
@@ -47,6 +54,8 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 	c := classifier{dialect: dialect}
 	count, needsLease, lasting := 0, false, false
 	for s := range dialect.Statements(src) {
+		c.Midway, c.Restarts = c.Midway || c.Commits, c.Commits || c.RollsBack
+		c.lasting = false
 		class := c.statement(s.Tokens)
 		if count++; count == 1 {
 			c.First = s.Text
@@ -54,7 +63,7 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 			c.Pragma = s.Tokens[:min(len(s.Tokens), 4)].Index("pragma") >= 0
 		}
 		needsLease = needsLease || class.Has(pool.NeedsLease)
-		lasting = lasting || !class.Has(pool.State|pool.Boundary) || class.Has(pool.Write) && !class.Has(pool.Boundary)
+		lasting = lasting || c.lasting || class.Has(pool.Doubt) || !class.Has(pool.State|pool.Boundary|pool.Write|pool.Locks)
 		c.wrote = c.wrote || class.Has(pool.Write)
 		c.Class |= class &^ pool.NeedsLease
 	}
@@ -73,10 +82,6 @@ const onlyState = pool.State | pool.NeedsLease
 
 func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 	verb := ts.At(0)
-	if verb.Is("set", "begin", "start") {
-		c.ReadOnly = c.ReadOnly || ts.Has("read", "only") ||
-			slices.ContainsFunc(ts, func(t sqltext.Token) bool { return strings.HasSuffix(t.Value(), "read_only") })
-	}
 	if verb.Is("set", "reset", "discard") {
 		c.SetsPath = c.SetsPath || slices.ContainsFunc(ts[:min(len(ts), 4)], namesPath)
 	}
@@ -106,14 +111,34 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		return onlyState
 	case verb.Is("set", "reset", "listen", "unlisten", "load", "attach", "detach"):
 		return onlyState
-	case verb.Is("truncate", "vacuum", "analyze", "reindex", "cluster", "refresh", "grant", "revoke", "comment",
-		"notify", "checkpoint", "copy"):
+	case verb.Is("vacuum", "analyze", "analyse", "reindex", "cluster"):
+		c.Steps = true // each table may have a transaction of its own
+		c.target(ts, 1)
+		return pool.Write
+	case verb.Is("truncate", "refresh", "grant", "revoke", "comment", "notify", "checkpoint", "copy"):
+		c.lasting = true
 		return pool.Write
 	case verb.Is("do", "call"):
 		c.Schema = c.Schema || verb.Is("do")
+		c.Steps = c.Steps || slices.ContainsFunc(ts, mayCommit)
 		return pool.Write | pool.Doubt
 	}
 	return pool.Doubt
+}
+
+// mayCommit reports whether t is the verb CALL, or the body of a DO block that might commit.
+func mayCommit(t sqltext.Token) bool {
+	text := strings.ToLower(t.Text)
+	return strings.Contains(text, "commit") || strings.Contains(text, "call")
+}
+
+// target notes that the statement writes to the table named at token i.
+func (c *classifier) target(ts sqltext.Tokens, i int) {
+	if ts.At(i).Is("only") {
+		i++
+	}
+	name, _ := c.dialect.NameAt(ts, i)
+	c.lasting = c.lasting || !c.tempSchema(name.Schema) && (name.Schema != "" || !c.temps[name.Name])
 }
 
 // namesPath reports whether t names a setting on which the search path depends.
@@ -135,6 +160,7 @@ func (c *classifier) boundary(ts sqltext.Tokens) pool.Class {
 		return pool.Boundary | pool.NeedsLease
 	case verb.Is("release"), ts.Index("to") > 0:
 	case ts.At(1).Is("prepared"):
+		c.lasting = true
 		return pool.Write
 	case verb.Is("rollback", "abort"):
 		c.inTx, c.RollsBack = false, true
@@ -156,25 +182,54 @@ func (c *classifier) definition(ts sqltext.Tokens) pool.Class {
 	if as := ts.Index("as"); as > 0 && head.Index("table", "materialized") > 0 {
 		class = c.query(ts[as+1:]) // its query runs now, unlike that of a view or function
 	}
-	if !ts[0].Is("create") || !temporary(head[1:]) {
+	c.Steps = c.Steps || ts.Index("concurrently") > 0
+	if !ts[0].Is("create") || !c.temporary(head[1:]) {
 		c.Schema = true
+		switch {
+		case ts[0].Is("create") && head.Index("index") > 0:
+			c.target(ts, ts.Index("on")+1)
+		case ts[0].Is("alter") && ts.At(1).Is("table"):
+			c.target(ts, 2)
+		default:
+			c.lasting = true
+		}
 		return class&^pool.NeedsLease | pool.Write
 	}
 	c.Replans = true
+	c.lasting = c.lasting || head.Index("trigger") > 0 // later writes may reach any table through it
 	if ts.Has("commit", "drop") {
 		return class | pool.Locks
 	}
 	return class | onlyState
 }
 
-// temporary reports whether the words after CREATE or INTO make a temporary object.
-func temporary(ts sqltext.Tokens) bool {
+// temporary reports whether the words after CREATE or INTO make a temporary object, and if so notes its name.
+func (c *classifier) temporary(ts sqltext.Tokens) bool {
 	i := 0
 	for ts.At(i).Is("or", "replace", "global", "local") {
 		i++
 	}
-	schema := ts.At(ts.Index(".") - 1).Value()
-	return ts.At(i).Is("temp", "temporary") || schema == "temp" || schema == "pg_temp"
+	declared := ts.At(i).Is("temp", "temporary") && !ts.At(i+1).Is(".")
+	if declared {
+		i++
+	}
+	for ts.At(i).Is("table", "view", "sequence", "index", "unique", "trigger", "virtual", "function", "procedure", "type",
+		"domain", "recursive", "unlogged", "if", "not", "exists") {
+		i++
+	}
+	name, _ := c.dialect.NameAt(ts, i)
+	if !declared && !c.tempSchema(name.Schema) {
+		return false
+	}
+	if c.temps == nil {
+		c.temps = map[string]bool{}
+	}
+	c.temps[name.Name] = true
+	return true
+}
+
+func (c *classifier) tempSchema(schema string) bool {
+	return c.dialect == sqltext.SQLite && schema == "temp" || c.dialect == sqltext.Postgres && schema == "pg_temp"
 }
 
 func (c *classifier) explain(ts sqltext.Tokens) pool.Class {

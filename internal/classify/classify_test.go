@@ -33,6 +33,7 @@ func TestText(t *testing.T) {
 			"WITH x AS (SELECT 1) REPLACE INTO t SELECT * FROM x", "SELECT nextval('s')", "SELECT 1 INTO t", "VACUUM",
 			"CREATE TABLE temp (a int DEFAULT currval('s'))", "CREATE VIEW v AS SELECT pg_advisory_lock(1)",
 			"PRAGMA user_version = 3", "UPDATE t SET a = 1", "INSERT INTO temp VALUES (1)", "DROP TABLE temp.t",
+			"CREATE TABLE temp.t (a int)",
 		},
 		pool.Write | pool.Volatile: {
 			"EXPLAIN (ANALYZE) DELETE FROM t", "SELECT nextval('s'), currval('s')", "DELETE FROM t; SELECT lastval()",
@@ -40,7 +41,7 @@ func TestText(t *testing.T) {
 		onlyState: {
 			"set ROLE x", "RESET ALL", "LISTEN a", "SELECT pg_catalog.pg_advisory_lock(1)", "ATTACH 'a' AS b",
 			"SELECT set_config('a', 'true', false)", "CREATE OR REPLACE TEMPORARY VIEW v AS SELECT 1",
-			`CREATE TABLE "temp".t (a)`, "PRAGMA foreign_keys = OFF", "PREPARE p AS DELETE FROM t",
+			`CREATE TABLE "pg_temp".t (a)`, "PRAGMA foreign_keys = OFF", "PREPARE p AS DELETE FROM t",
 		},
 		pool.State:                          {"PRAGMA foreign_keys=ON", "PRAGMA main.journal_mode('wal')"},
 		onlyState | script:                  {"SET a = 1; SET b = 2"},

@@ -10,6 +10,7 @@ import (
 // query classifies a statement that reads or writes rows, with all its subqueries.
 func (c *classifier) query(ts sqltext.Tokens) pool.Class {
 	var class pool.Class
+	into := 0 // where the last write names its table
 	for i, t := range ts {
 		prev, next := ts.At(i-1), ts.At(i+1)
 		switch {
@@ -20,13 +21,15 @@ func (c *classifier) query(ts sqltext.Tokens) pool.Class {
 		case t.Kind != sqltext.Word && t.Kind != sqltext.Quoted:
 		case t.Is("update", "share") && prev.Is("for", "key"):
 			class |= pool.Locks
-		case t.Is("insert", "update", "delete", "merge") && !prev.Is(".", "as"), t.Is("replace") && next.Is("into"):
+		case targetOf(ts, i) > 0:
 			class |= pool.Write
-		case t.Is("into") && !class.Has(pool.Write):
-			if temporary(ts[i+1 : min(i+4, len(ts))]) {
+			into = targetOf(ts, i)
+			c.target(ts, into)
+		case t.Is("into") && i+1 != into && !prev.Is(".", "as"):
+			if c.temporary(ts[i+1:]) {
 				class, c.Replans = class|pool.State, true
 			} else {
-				class, c.Schema = class|pool.Write, true
+				class, c.Schema, c.lasting = class|pool.Write, true, true
 			}
 		case t.Is("current_timestamp", "current_date", "current_time", "localtime", "localtimestamp", "tablesample"):
 			class |= pool.Volatile
@@ -44,6 +47,24 @@ func (c *classifier) query(ts sqltext.Tokens) pool.Class {
 	return class
 }
 
+// targetOf returns where the write that starts at token i names its table, or 0 if none starts there.
+func targetOf(ts sqltext.Tokens, i int) int {
+	verb := ts[i]
+	if !verb.Is("insert", "update", "delete", "merge", "replace") || ts.At(i-1).Is(".", "as", "do", "then", "or") {
+		return 0
+	}
+	if i++; ts.At(i).Is("or") && verb.Is("insert", "update") { // SQLite's conflict clause
+		i += 2
+	}
+	switch {
+	case verb.Is("update"):
+		return i
+	case verb.Is("delete") && ts.At(i).Is("from"), !verb.Is("delete") && ts.At(i).Is("into"):
+		return i + 1
+	}
+	return 0
+}
+
 // call classifies the function call that starts ts, or notes its name for the engine to judge.
 func (c *classifier) call(ts sqltext.Tokens) pool.Class {
 	name := ts[0].Value()
@@ -57,7 +78,7 @@ func (c *classifier) call(ts sqltext.Tokens) pool.Class {
 	if c.dialect == sqltext.Postgres {
 		switch {
 		case name == "nextval", name == "setval", name == "pg_notify":
-			c.wrote = true
+			c.wrote, c.lasting = true, true
 			return pool.Write
 		case name == "set_config":
 			known := ts.At(2).Kind == sqltext.String && ts.At(3).Is(",")

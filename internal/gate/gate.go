@@ -19,6 +19,7 @@ type Gate[T any] struct {
 	size    int
 	timeout time.Duration
 	busy    atomic.Uint64
+	late    atomic.Uint64 // timeouts of callers that had passed the gate
 	closing sync.Once
 	closed  chan struct{}
 }
@@ -39,15 +40,20 @@ func (g *Gate[T]) Wait(ctx context.Context) (*shard.Item[T], error) {
 	switch {
 	case err == nil:
 	case errors.Is(err, shard.ErrTimeout):
-		err = g.Timeout()
+		err = g.timedOut()
 	case errors.Is(err, shard.ErrClosed):
 		err = dberrors.ErrClosed
 	}
 	return item, err
 }
 
-// Timeout returns the error for a caller that has waited in vain.
+// Timeout counts and returns the error for a caller that has a slot, and has waited in vain for its connection.
 func (g *Gate[T]) Timeout() error {
+	g.late.Add(1)
+	return g.timedOut()
+}
+
+func (g *Gate[T]) timedOut() error {
 	return &dberrors.ConnectionTimeout{Waited: g.timeout, Size: g.size, Waiting: g.List.Stats().Waiting}
 }
 
@@ -62,7 +68,7 @@ func (g *Gate[T]) Stats(open int) pool.Stats {
 	s := g.List.Stats()
 	return pool.Stats{
 		Size: g.size, Open: open, InUse: s.InUse, Waiting: s.Waiting,
-		Checkouts: s.Gets, Timeouts: s.Timeouts, Busy: g.busy.Load(), WaitTime: s.WaitTime,
+		Checkouts: s.Gets, Waits: s.Waits, Timeouts: s.Timeouts + g.late.Load(), Busy: g.busy.Load(), WaitTime: s.WaitTime,
 	}
 }
 

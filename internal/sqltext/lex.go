@@ -111,6 +111,8 @@ func (d Dialect) token(s string) (Kind, int) {
 		return Quoted, through(s, 1, "]")
 	case d == Postgres && (c == 'e' || c == 'E') && strings.HasPrefix(s[1:], "'"):
 		return String, d.escaped(s)
+	case d == Postgres && (c == 'u' || c == 'U') && strings.HasPrefix(s[1:], `&"`):
+		return Quoted, quoted(s, 2, false)
 	case isDigit(c), c == '.' && len(s) > 1 && isDigit(s[1]):
 		return Number, span(s, 1, func(c byte) bool { return isLetter(c) || isDigit(c) || c == '.' })
 	case isLetter(c):

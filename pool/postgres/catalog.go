@@ -85,7 +85,7 @@ func (c *conn) statement(ctx context.Context, query string) (*statement, error) 
 	default:
 		if err := c.judgeCalls(ctx, s); err != nil {
 			c.unsent = true
-			return s, c.translate(ctx, err, false)
+			return s, c.translate(ctx, err, commitsNothing)
 		}
 	}
 	if keep {

@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"database/sql/driver"
 	"time"
@@ -35,8 +36,10 @@ type checkout struct {
 	unsent   bool
 	retire   bool // close the connection rather than reuse it
 	prepares bool // the holder may have prepared statements of its own
-	readOnly bool // the holder may have asked for read-only transactions
-	altered  bool // the open transaction has changed the schema
+	murky    bool // or so may a statement in doubt
+	// The session's read-only setting: as it was before a statement that could change it, and whether one has.
+	wasReadOnly, askedReadOnly bool
+	altered                    bool // the open transaction has changed the schema
 	// The holder may have changed the search path: for the session, or for one of its transactions.
 	pathSet, pathSetInTx bool
 	// abandoned means that a transaction has ended by closing the connection, which then reports it open for ever.
@@ -50,7 +53,7 @@ func (c *conn) Check(ctx context.Context, query string) error {
 		_, err = c.pgx.PgConn().Prepare(ctx, "", query, nil)
 		c.unsent = true // describing has no effect
 	}
-	return c.translate(ctx, err, false)
+	return c.translate(ctx, err, commitsNothing)
 }
 
 // Exec implements [pool.Conn].
@@ -87,14 +90,18 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 // Raw implements [pool.Conn]. The native connection is a *pgx.Conn.
 func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 	if err := c.begin(ctx); err != nil {
-		return c.translate(ctx, err, false)
+		return c.translate(ctx, err, commitsNothing)
 	}
-	c.prepares, c.readOnly = true, true
+	c.prepares, c.wasReadOnly = true, readOnly(c.pgx.PgConn())
 	err := fn(c.pgx)
+	c.noteReadOnly()
 	if c.pgx.PgConn().IsBusy() { // fn left rows open
 		_ = c.pgx.Close(ctx)
 	}
-	if c.pgx.IsClosed() && !c.wasInTx && err != nil {
+	switch {
+	case c.session.unacked:
+		return outcomeUnknown(cmp.Or(err, ctx.Err(), errUnacknowledged))
+	case c.pgx.IsClosed() && !c.wasInTx && err != nil:
 		return outcomeUnknown(err)
 	}
 	return err
@@ -103,6 +110,7 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 // begin opens any call that talks to the server.
 func (c *conn) begin(ctx context.Context) error {
 	c.unsent, c.wasInTx, c.started = false, c.inTx(), time.Now()
+	c.session.unacked, c.session.cancels.sent = false, false
 	return c.ensureAlive(ctx)
 }
 
@@ -111,12 +119,15 @@ func (c *conn) start(ctx context.Context, query string) (*statement, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.prepares, c.readOnly = c.prepares || s.Prepares, c.readOnly || s.ReadOnly
-	if err = c.begin(ctx); err == nil && c.stale() && !c.keepsPrepared() && c.pgx.PgConn().TxStatus() != 'E' {
+	c.prepares = c.prepares || s.Prepares
+	if s.Class.Has(pool.State | pool.Doubt) {
+		c.wasReadOnly = readOnly(c.pgx.PgConn())
+	}
+	if err = c.begin(ctx); err == nil && c.stale() && c.mayDeallocate(s) {
 		err = c.deallocate(ctx)
 		c.unsent = err != nil
 	}
-	return s, c.translate(ctx, err, false)
+	return s, c.translate(ctx, err, commitsNothing)
 }
 
 // arguments lays out the arguments for pgx, after any options.
@@ -126,7 +137,7 @@ func (c *conn) arguments(args []driver.NamedValue, formats any) []any {
 		c.args = append(c.args, formats)
 	}
 	// Until the reset, go round kept statements that are outdated, or that have the types of another search path.
-	if c.stale() && c.keepsPrepared() || c.pathSet || c.pathSetInTx && c.inTx() {
+	if c.stale() && !c.pool.cfg.TransactionPooling || c.pathSet || c.pathSetInTx && c.inTx() {
 		c.args = append(c.args, pgx.QueryExecModeDescribeExec)
 	}
 	for _, arg := range args {
@@ -138,7 +149,7 @@ func (c *conn) arguments(args []driver.NamedValue, formats any) []any {
 // outdated reports whether the server refused a kept statement because another process changed the schema. Nothing
 // has run, and pgx has dropped the statement, so outside a transaction one more try is safe.
 func (c *conn) outdated(s *statement, err error) bool {
-	return err != nil && !c.wasInTx && !s.Script && isOutdatedPlan(err)
+	return err != nil && !c.wasInTx && !s.Script && !s.Steps && isOutdatedPlan(err)
 }
 
 // finish notes what a statement has changed, and returns the error for the caller.
@@ -154,14 +165,28 @@ func (c *conn) finish(ctx context.Context, s *statement, err error) error {
 	if c.altered = c.altered || s.Schema; s.Schema || s.Class.Has(pool.Boundary) {
 		c.announceSchema()
 	}
+	c.murky = c.murky || s.Class.Has(pool.Doubt)
 	if err == nil {
 		c.session.lastUsed = time.Now()
-		return nil
+		if s.Class.Has(pool.State | pool.Doubt) {
+			c.noteReadOnly()
+		}
 	}
 	if dberrors.Code(err) == codeNoFunction {
 		c.pool.catalog.forget(s)
 	}
-	return c.translate(ctx, err, s.Commits || !c.wasInTx && s.Class.Has(pool.Write|pool.Doubt))
+	return c.translate(ctx, err, c.stake(s))
+}
+
+// stake says what a statement that has just run may have committed.
+func (c *conn) stake(s *statement) stake {
+	switch alone := !c.wasInTx || s.Restarts; {
+	case s.Midway, s.Steps && alone:
+		return commitsMidway
+	case s.Commits, alone && s.Class.Has(pool.Write|pool.Doubt):
+		return commitsAtEnd
+	}
+	return commitsNothing
 }
 
 func (c *conn) inTx() bool { return c.pgx.PgConn().TxStatus() != 'I' && !c.abandoned }

@@ -4,31 +4,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
-	"strings"
-	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 	"github.com/jackc/pgx/v5/pgxpool"
-
-	dberrors "github.com/dblease/dblease/errors"
 )
 
 const (
 	// minPatience is the least time that the server gets to answer, however short the pool's timeout.
 	minPatience = 500 * time.Millisecond
-
-	// A cancel request costs the server a process, so a statement gets cancelGrace to finish by itself. If the
-	// request has had no effect after cancelLimit, the connection is given up.
-	cancelGrace = 10 * time.Millisecond
-	cancelLimit = time.Second
-
-	minBackoff = 20 * time.Millisecond
-	maxBackoff = 500 * time.Millisecond
 
 	sessionKey = "dblease"
 )
@@ -37,7 +24,19 @@ const (
 type session struct {
 	schema   uint64 // the pool's count when its statements were prepared
 	lastUsed time.Time
-	writable bool // as the server reported on connecting
+	writable bool // as the server reported once the connection was set up
+	unacked  bool // the server has given up waiting for a standby to confirm a commit
+	cancels  canceller
+}
+
+// sessionOf returns the connection's session. It is made on first use, which may be while pgx is still connecting.
+func sessionOf(pg *pgconn.PgConn) *session {
+	s, _ := pg.CustomData()[sessionKey].(*session)
+	if s == nil {
+		s = &session{cancels: canceller{conn: pg}}
+		pg.CustomData()[sessionKey] = s
+	}
+	return s
 }
 
 // ownAcquire marks the contexts with which this package, and not a user of Pgx, takes a connection.
@@ -45,12 +44,6 @@ type ownAcquire struct{ context.Context }
 
 // patience bounds the round trips that this package makes on its own account.
 func (p *Pool) patience() time.Duration { return max(p.cfg.Timeout, 2*time.Second) }
-
-func canceller(conn *pgconn.PgConn) ctxwatch.Handler {
-	return &pgconn.CancelRequestContextWatcherHandler{
-		Conn: conn, CancelRequestDelay: cancelGrace, DeadlineDelay: cancelLimit,
-	}
-}
 
 // setDefaults makes the settings that Configure may change.
 func (p *Pool) setDefaults(config *pgxpool.Config) {
@@ -64,7 +57,7 @@ func (p *Pool) setDefaults(config *pgxpool.Config) {
 	if cc.ConnectTimeout <= 0 {
 		cc.ConnectTimeout = p.patience() / time.Duration(countHosts(cc)) // a silent one must leave time for the next
 	}
-	cc.BuildContextWatcherHandler = canceller // pgx's default closes the connection
+	cc.BuildContextWatcherHandler = func(pg *pgconn.PgConn) ctxwatch.Handler { return &sessionOf(pg).cancels } // pgx's default closes the connection
 	dialer := &net.Dialer{
 		Timeout:         cc.ConnectTimeout,
 		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 5 * time.Second, Count: 3},
@@ -87,6 +80,15 @@ func countHosts(cc *pgx.ConnConfig) int {
 func (p *Pool) installHooks(config *pgxpool.Config) {
 	beforeConnect, beforeClose := config.BeforeConnect, config.BeforeClose
 	p.afterConnect = config.AfterConnect
+	onNotice := config.ConnConfig.OnNotice
+	config.ConnConfig.OnNotice = func(pg *pgconn.PgConn, notice *pgconn.Notice) {
+		if notice.Routine == "SyncRepWaitForLSN" {
+			sessionOf(pg).unacked = true
+		}
+		if onNotice != nil {
+			onNotice(pg, notice)
+		}
+	}
 	config.BeforeConnect = func(ctx context.Context, cc *pgx.ConnConfig) error {
 		if err := p.backoff.admit(); err != nil || beforeConnect == nil {
 			return err
@@ -94,15 +96,13 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 		return beforeConnect(ctx, cc)
 	}
 	config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
-		pg := conn.PgConn()
-		pg.CustomData()[sessionKey] = &session{
-			schema:   p.schema.Load(),
-			lastUsed: time.Now(),
-			writable: pg.ParameterStatus("default_transaction_read_only") == "off" &&
-				pg.ParameterStatus("in_hot_standby") == "off",
-		}
+		s := sessionOf(conn.PgConn())
+		s.schema, s.lastUsed = p.schema.Load(), time.Now()
 		if err := p.setUp(ctx, conn); err != nil {
 			return err
+		}
+		if s.writable = !readOnly(conn.PgConn()); s.writable {
+			p.wasWritable.Store(true)
 		}
 		p.backoff.succeed()
 		return nil
@@ -141,7 +141,7 @@ func (c *conn) attach(ctx context.Context, limit time.Duration) error {
 	switch {
 	case err == nil:
 		c.checkout = checkout{held: held, pgx: held.Conn()}
-		c.session = c.pgx.PgConn().CustomData()[sessionKey].(*session)
+		c.session = sessionOf(c.pgx.PgConn())
 		return nil
 	case ctx.Err() != nil:
 		return ctx.Err()
@@ -165,60 +165,4 @@ func (p *Pool) takenByOthers() bool {
 func (c *conn) detach() {
 	c.held.Release()
 	c.checkout = checkout{}
-}
-
-// connectError tells an outage, which may pass, from a refusal, which will not.
-func connectError(err error) error {
-	code := dberrors.Code(err)
-	for _, class := range []string{"28", "3D", "42", "22"} { // login, database, privilege or setting, setting's value
-		if strings.HasPrefix(code, class) {
-			return fmt.Errorf("dblease: the server at DATABASE_URL refused the connection: %w", err)
-		}
-	}
-	if errors.Is(err, context.DeadlineExceeded) { // not the caller's deadline, so it must not match as one
-		return fmt.Errorf("%w: the server at DATABASE_URL did not answer in time", dberrors.ErrUnavailable)
-	}
-	return fmt.Errorf("%w: %w", dberrors.ErrUnavailable, err)
-}
-
-// backoff spaces out attempts to connect while they fail. Callers in between get the last failure at once.
-type backoff struct {
-	mu    sync.Mutex // guards all fields
-	err   error
-	delay time.Duration
-	next  time.Time
-}
-
-// repeated is a failure that backoff has remembered.
-type repeated struct{ error }
-
-func (r repeated) Unwrap() error { return r.error }
-
-func (b *backoff) admit() error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.err == nil {
-		return nil
-	}
-	if time.Now().Before(b.next) {
-		return repeated{b.err}
-	}
-	b.delay = min(2*b.delay, maxBackoff)
-	b.next = time.Now().Add(b.delay/2 + rand.N(b.delay/2))
-	return nil
-}
-
-func (b *backoff) fail(err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.err == nil {
-		b.delay, b.next = minBackoff, time.Time{} // one failure may be chance, so the next attempt goes ahead
-	}
-	b.err = err
-}
-
-func (b *backoff) succeed() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.err = nil
 }

@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,6 +21,7 @@ const (
 	codeLockNotAvailable  = "55P03"
 	codeCancelled         = "57014"
 	codeReadOnly          = "25006"
+	codeProtocol          = "08P01"
 	codeNoFunction        = "42883"
 	codeNotSupported      = "0A000"
 	codeCompletionUnknown = "40003"
@@ -28,26 +30,44 @@ const (
 
 var encodePosition = regexp.MustCompile(`^failed to encode args\[\d+\]`)
 
-// translate turns the driver's error into the caller's. mayCommit says whether what was sent could have committed.
-func (c *conn) translate(ctx context.Context, err error, mayCommit bool) error {
+var errUnacknowledged = errors.New("the wait for a standby to confirm the commit was cancelled")
+
+// stake says what a call may have committed by the time it fails.
+type stake uint8
+
+const (
+	commitsNothing stake = iota
+	commitsAtEnd         // so a failure that the server reports leaves nothing applied
+	commitsMidway
+)
+
+// translate turns the driver's answer into the caller's.
+func (c *conn) translate(ctx context.Context, err error, at stake) error {
+	// A cancel that meets the wait for a synchronous standby ends it with a warning, and the statement then succeeds.
+	// client_min_messages can hide that warning, so a cancel of our own is reason enough.
+	if c.session.unacked || err == nil && at != commitsNothing && c.session.cancels.sent && ctx.Err() != nil {
+		c.session.unacked = false
+		return outcomeUnknown(cmp.Or(ctx.Err(), err, errUnacknowledged))
+	}
 	if err == nil {
 		return nil
 	}
 	code := dberrors.Code(err)
 	c.unsent = c.unsent || pgconn.SafeToRetry(err)
 	unanswered := c.pgx.IsClosed() && !c.unsent || code == codeCompletionUnknown || code == codeResolutionUnknown
+	busy := code == codeSerialization || code == codeDeadlock || code == codeLockNotAvailable
 	if ctx.Err() != nil && (code == "" || code == codeCancelled) {
 		err = ctx.Err()
+	} else if busy {
+		err = c.pool.gate.Busy(time.Since(c.started), err)
 	}
 	switch {
-	case unanswered && mayCommit:
+	case unanswered && at != commitsNothing, at == commitsMidway && (busy || code == codeCancelled):
 		return outcomeUnknown(err)
-	case code == codeSerialization, code == codeDeadlock, code == codeLockNotAvailable:
-		return c.pool.gate.Busy(time.Since(c.started), err)
-	case code == codeReadOnly && !c.readOnly:
-		c.retire = true // the server has been demoted
+	case code == codeReadOnly && c.demoted():
+		c.retire = true
 		if c.session.writable {
-			c.pool.pgx.Reset() // and the other connections with it
+			c.pool.pgx.Reset() // the other connections lead to the same server
 		}
 	case code == "" && strings.Contains(err.Error(), " to encode "):
 		what := strings.TrimPrefix(encodePosition.FindString(err.Error()), "failed to encode")
@@ -75,5 +95,6 @@ func outcomeUnknown(cause error) error {
 
 func isOutdatedPlan(err error) bool {
 	e, ok := errors.AsType[*pgconn.PgError](err)
-	return ok && e.Code == codeNotSupported && e.Routine == "RevalidateCachedQuery"
+	return ok && (e.Code == codeNotSupported && e.Routine == "RevalidateCachedQuery" ||
+		e.Code == codeProtocol && e.Routine == "PortalSetResultFormat") // formats from a description that is out of date
 }

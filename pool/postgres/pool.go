@@ -31,10 +31,12 @@ type Pool struct {
 	pgx          *pgxpool.Pool
 	gate         *gate.Gate[*conn] // pgxpool has no try-acquire, and cannot tell a full pool from a slow dial
 	catalog      *catalog
-	formats      any // the option that starts each query's arguments
+	formats      formats
 
 	backoff backoff
 	schema  atomic.Uint64 // raised by DDL through this pool
+
+	wasWritable atomic.Bool // some connection has been able to write
 }
 
 // Option adjusts a pool.
@@ -56,7 +58,7 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Pool{cfg: cfg, catalog: newCatalog(), formats: resultFormats(cfg.TransactionPooling)}
+	p := &Pool{cfg: cfg, catalog: newCatalog()}
 	for _, opt := range opts {
 		opt(p)
 	}
@@ -81,7 +83,11 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 		p.pgx.Close()
 		return nil, err
 	}
-	conns[0].detach()
+	p.formats, err = chooseFormats(ctx, conns[0].pgx, cfg.TransactionPooling)
+	if conns[0].detach(); err != nil {
+		p.pgx.Close()
+		return nil, connectError(err)
+	}
 	return p, nil
 }
 

@@ -33,23 +33,27 @@ func (c *conn) Reset(ctx context.Context) error {
 	}
 	if err == nil {
 		c.dropNotifications()
-		c.prepares, c.readOnly, c.pathSet, c.pathSetInTx = false, false, false, false
+		c.prepares, c.murky, c.askedReadOnly, c.pathSet, c.pathSetInTx = false, false, false, false, false
 		c.session.lastUsed = time.Now()
 		err = c.pool.setUp(ctx, c.pgx)
 	}
 	clean = err == nil
-	return c.translate(ctx, err, false)
+	return c.translate(ctx, err, commitsNothing)
 }
 
 // dropNotifications empties pgx's buffer. With an ended context it returns what it has, and reads nothing.
 func (c *conn) dropNotifications() {
-	ended, cancel := context.WithCancel(context.Background())
-	cancel()
-	for {
+	for ended := endedContext(); ; {
 		if n, _ := c.pgx.WaitForNotification(ended); n == nil {
 			return
 		}
 	}
+}
+
+func endedContext() context.Context {
+	ended, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ended
 }
 
 // stale reports whether the schema has changed since the connection's statements were prepared.
@@ -58,11 +62,24 @@ func (c *conn) stale() bool { return c.session.schema != c.pool.schema.Load() }
 // keepsPrepared reports whether deallocating now could drop a statement that is not pgx's own.
 func (c *conn) keepsPrepared() bool {
 	p := c.pool
-	return !p.cfg.TransactionPooling && (c.prepares || p.afterConnect != nil || len(p.cfg.OnConnect) > 0)
+	return !p.cfg.TransactionPooling && (c.prepares || c.murky || p.afterConnect != nil || len(p.cfg.OnConnect) > 0)
+}
+
+// mayDeallocate reports whether a DEALLOCATE just before s would go unnoticed. It takes a transaction's snapshot, so
+// there it may only come before a statement that takes the snapshot anyway.
+func (c *conn) mayDeallocate(s *statement) bool {
+	status := c.pgx.PgConn().TxStatus()
+	return c.pool.cfg.TransactionPooling || !c.keepsPrepared() && (status == 'I' || status == 'T' && s.Data)
 }
 
 func (c *conn) deallocate(ctx context.Context) error {
 	schema := c.pool.schema.Load()
+	if c.pool.cfg.TransactionPooling {
+		// Only descriptions are kept, and the server's statements are other clients'. pgx forgets before it sends.
+		_ = c.pgx.DeallocateAll(endedContext())
+		c.session.schema = schema
+		return nil
+	}
 	err := c.pgx.DeallocateAll(ctx)
 	if err == nil {
 		c.session.schema = schema

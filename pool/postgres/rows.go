@@ -8,6 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -25,13 +26,16 @@ type rows struct {
 }
 
 func (c *conn) open(ctx context.Context, s *statement, args []driver.NamedValue) error {
-	native, _ := c.pgx.Query(ctx, s.query, c.arguments(args, c.pool.formats)...) // the error comes with the rows
+	native, _ := c.pgx.Query(ctx, s.query, c.arguments(args, c.pool.formats.option(c.pgx.PgConn()))...) // the error comes with the rows
 	r := &c.rows
 	*r = rows{conn: c, ctx: ctx, statement: s, native: native, primed: native.Next()}
 	if err := native.Err(); err != nil {
 		return err
 	}
 	if r.shape = s.shape.Load(); !r.shape.matches(native.FieldDescriptions()) {
+		if r.shape != nil && c.pool.cfg.TransactionPooling {
+			c.session.schema = neverPrepared // the formats that were asked for may be those of other columns
+		}
 		r.shape = describe(c.pgx.TypeMap(), native.FieldDescriptions())
 		s.shape.Store(r.shape)
 	}
@@ -63,12 +67,15 @@ func (r *rows) Close(abort bool) error {
 	if r.done || !abort && (c.wasInTx || r.statement.Class.Has(pool.Write|pool.Doubt|pool.State)) {
 		return r.end()
 	}
-	cancel := canceller(c.pgx.PgConn())
+	cancel := &canceller{conn: c.pgx.PgConn()} // pgx may be using the session's, for the context
 	cancel.HandleCancel(r.ctx)
 	r.native.Close()
 	cancel.HandleUnwatchAfterCancel()
-	_ = r.end() // most likely our own cancellation
-	return nil
+	err := r.end()
+	if abort || cancel.sent && (dberrors.Code(err) == codeCancelled || c.pgx.IsClosed()) {
+		return nil // our own doing
+	}
+	return err
 }
 
 func (r *rows) end() error {

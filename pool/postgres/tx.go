@@ -25,24 +25,24 @@ func (c *conn) Begin(ctx context.Context, depth int, opts sql.TxOptions) error {
 		query += " ISOLATION LEVEL " + opts.Isolation.String()
 	}
 	if opts.ReadOnly {
-		query, c.readOnly = query+" READ ONLY", true
+		query += " READ ONLY"
 	}
 	_, err := c.control(ctx, query)
 	c.unsent = err != nil // an empty transaction leaves no trace
-	return c.translate(ctx, err, false)
+	return c.translate(ctx, err, commitsNothing)
 }
 
 // Commit implements [pool.Conn].
 func (c *conn) Commit(ctx context.Context, depth int) error {
 	if depth > 0 {
 		_, err := c.control(ctx, fmt.Sprint("RELEASE dblease_", depth))
-		return c.translate(ctx, err, false)
+		return c.translate(ctx, err, commitsNothing)
 	}
 	tag, err := c.control(ctx, "COMMIT")
 	if err == nil && tag.String() == "ROLLBACK" {
 		return pgx.ErrTxCommitRollback
 	}
-	if err = c.translate(ctx, err, true); c.inTx() {
+	if err = c.translate(ctx, err, commitsAtEnd); c.inTx() {
 		_ = c.Rollback(0) // the COMMIT was not sent, or was cancelled
 	}
 	return err

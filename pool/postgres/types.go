@@ -45,21 +45,6 @@ func decodedType(oid uint32) reflect.Type {
 	return nil
 }
 
-// resultFormats returns the query option that asks for binary results where they will be decoded.
-func resultFormats(transactionPooling bool) any {
-	if transactionPooling {
-		// There the server does not notice that a kept description is out of date. Text is right for any columns.
-		return pgx.QueryResultFormats{pgx.TextFormatCode}
-	}
-	formats := pgx.QueryResultFormatsByOID{}
-	for oid := range uint32(pgtype.TimestamptzOID + 1) {
-		if decodedType(oid) != nil {
-			formats[oid] = pgx.BinaryFormatCode
-		}
-	}
-	return formats
-}
-
 func decode(types *pgtype.Map, field *pgconn.FieldDescription, src []byte) (driver.Value, error) {
 	oid, inBinary := field.DataTypeOID, field.Format == pgx.BinaryFormatCode
 	switch {
@@ -78,6 +63,8 @@ func decode(types *pgtype.Map, field *pgconn.FieldDescription, src []byte) (driv
 		return bytes.Clone(src), nil
 	case decodedType(oid) == nil:
 		return string(src), nil
+	case oid == pgtype.ByteaOID && !bytes.HasPrefix(src, []byte(`\x`)):
+		return unescapeBytes(src), nil
 	}
 	if t, ok := types.TypeForOID(oid); ok {
 		value, err := t.Codec.DecodeDatabaseSQLValue(types, oid, field.Format, src)

@@ -3,7 +3,6 @@ package sqlite
 import (
 	"context"
 	"database/sql/driver"
-	"slices"
 
 	"github.com/dblease/dblease/pool"
 )
@@ -25,30 +24,13 @@ func (c *conn) queryCompiled(ctx context.Context, s *statement, args []driver.Na
 		}
 		s.bounded = false
 	}
-	if s.runs++; s.runs == explainAfter && s.Class&^pool.Volatile == 0 && c.pool.walPath != "" {
-		s.bounded = c.loopFree(s, args) // in WAL mode only, since elsewhere a reader can wait for a lock
-		c.recompiled = false
+	if s.runs++; s.runs == explainAfter && s.Class&^pool.Volatile == 0 {
+		c.examine(s, args)
+		s.bounded = s.loopFree && c.pool.walPath != "" // in other modes a reader can wait for a lock
 	}
 	rows, err := s.compiled.QueryContext(ctx, args)
 	if c.recompiled {
 		s.runs, s.bounded = 0, false
 	}
 	return rows, err
-}
-
-// loopFree reports whether the statement's program uses only instructions that cannot repeat.
-func (c *conn) loopFree(s *statement, args []driver.NamedValue) bool {
-	program, err := c.ask("EXPLAIN "+s.First, args...)
-	return err == nil && !slices.ContainsFunc(program, func(row []driver.Value) bool {
-		switch row[1] {
-		case "Goto": // the last one leads back from the prologue, which runs once
-			return row[3].(int64) <= row[0].(int64) && row[0] != int64(len(program)-1)
-		case "Init", "Halt", "Transaction", "TableLock", "OpenRead", "Variable", "Integer", "Int64", "Real", "String8",
-			"Null", "Copy", "SCopy", "Affinity", "RealAffinity", "Cast", "MustBeInt", "SeekRowid", "NotExists", "SeekGE",
-			"IdxGT", "DeferredSeek", "IdxRowid", "Rowid", "Column", "ResultRow", "DecrJumpZero", "IsNull", "NotNull",
-			"If", "IfNot", "IfPos", "NullRow", "Eq", "Ne", "Lt", "Le", "Gt", "Ge", "Add", "Subtract", "Concat", "Noop":
-			return false
-		}
-		return true
-	})
 }

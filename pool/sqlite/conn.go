@@ -1,10 +1,12 @@
 package sqlite
 
 import (
+	"cmp"
 	"context"
 	"database/sql/driver"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
@@ -18,8 +20,13 @@ import (
 
 // SQLite's primary result codes.
 const (
-	codeBusy = 5
-	codeIO   = 10
+	codeError       = 1
+	codeBusy        = 5
+	codeReadOnly    = 8
+	codeIO          = 10
+	codeCorrupt     = 11
+	codeConstraint  = 19
+	codeNotDatabase = 26
 )
 
 // conn is one slot of the pool and the connection in it, if that is open. It belongs to the slot's holder.
@@ -33,7 +40,8 @@ type conn struct {
 	last        *statement
 	rows        rows
 	busyTimeout time.Duration
-	shared      bool // commits rely on the pool's sync
+	others      bool // it has a temporary or attached database
+	durability
 
 	inTx     bool
 	lost     bool                  // the engine rolled back, and the caller has not yet ended the transaction
@@ -52,18 +60,11 @@ type conn struct {
 
 // Exec implements [pool.Conn].
 func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
-	s, err := c.start(ctx, query, args)
+	s, last, args, err := c.start(ctx, query, args)
 	if err != nil {
 		return nil, err
 	}
-	var result driver.Result
-	c.inEngine = true
-	if s.compiled != nil {
-		result, err = s.compiled.ExecContext(ctx, args)
-	} else {
-		result, err = c.native.ExecContext(ctx, query, args)
-	}
-	c.inEngine = false
+	result, err := c.exec(ctx, last, args)
 	if err = c.finish(&s.Verdict, err); err != nil {
 		return nil, err
 	}
@@ -73,24 +74,36 @@ func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue)
 	return result, nil
 }
 
+func (c *conn) exec(ctx context.Context, s *statement, args []driver.NamedValue) (result driver.Result, err error) {
+	c.inEngine = true
+	if s.compiled != nil {
+		result, err = s.compiled.ExecContext(ctx, args)
+	} else {
+		result, err = c.native.ExecContext(ctx, s.query, args)
+	}
+	c.inEngine = false
+	c.noteRun(s)
+	return result, err
+}
+
 // Query implements [pool.Conn].
 func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue) (pool.Rows, error) {
-	s, err := c.start(ctx, query, args)
+	s, last, args, err := c.start(ctx, query, args)
 	if err != nil {
 		return nil, err
 	}
 	var native driver.Rows
 	c.inEngine = true
-	if s.compiled != nil {
-		native, err = c.queryCompiled(ctx, s, args)
+	if last.compiled != nil {
+		native, err = c.queryCompiled(ctx, last, args)
 	} else {
-		native, err = c.native.QueryContext(ctx, query, args)
+		native, err = c.native.QueryContext(ctx, last.query, args)
 	}
 	c.inEngine = false
-	if err != nil {
+	if c.noteRun(last); err != nil {
 		return nil, c.finish(&s.Verdict, err)
 	}
-	c.rows = rows{conn: c, ctx: ctx, statement: s, native: native.(nativeRows)}
+	c.rows = rows{conn: c, ctx: ctx, statement: s, args: args, native: native.(nativeRows)}
 	c.rows.describe()
 	return &c.rows, nil
 }
@@ -98,50 +111,84 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 // Raw implements [pool.Conn]. The native connection is modernc's driver.Conn.
 func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 	c.status = pool.Status{Blocker: -1}
-	anything := &classify.Verdict{Class: pool.Write | pool.State | pool.Boundary}
-	if err := c.admit(ctx, anything); err != nil {
+	anything := &statement{Verdict: classify.Verdict{
+		Class: pool.Write | pool.State | pool.Boundary, Script: true, Pragmas: []string{"journal_mode"},
+	}}
+	if err := c.guard(&anything.Verdict); err != nil {
+		return err
+	}
+	if err := c.clearWay(ctx, anything, nil); err != nil {
 		return err
 	}
 	c.inEngine = true
 	err := fn(c.native)
 	c.inEngine = false
-	return c.finish(anything, err)
+	return c.finish(&anything.Verdict, err)
 }
 
-func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue) (*statement, error) {
-	s, err := c.statement(ctx, query)
+// start gets the connection ready for a text, and runs any leading statements of a script that must go one at a time.
+// It returns the whole, and the part that is left to run with its arguments. If it succeeds, finish must follow.
+func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue,
+) (s, last *statement, lastArgs []driver.NamedValue, err error) {
+	if s, err = c.statement(ctx, query); err == nil {
+		err = c.guard(&s.Verdict)
+	}
 	if err != nil {
-		return nil, err
+		return nil, nil, nil, err
 	}
 	c.bind(args)
-	return s, c.admit(ctx, &s.Verdict)
+	if !s.Script {
+		return s, s, args, c.clearWay(ctx, s, args)
+	}
+	if last, args, err = c.lead(ctx, s, args); err != nil {
+		err = c.finish(&s.Verdict, err)
+	}
+	return s, last, args, err
 }
 
-// admit gets the connection ready for a statement. If it succeeds, finish must follow.
-func (c *conn) admit(ctx context.Context, v *classify.Verdict) error {
+// guard refuses a text that cannot mean here what its author meant.
+func (c *conn) guard(v *classify.Verdict) error {
 	c.committed, c.rolledBack, c.recompiled, c.queued = false, false, false, time.Time{}
 	if c.lost {
 		if err := c.endLost(v); err != nil {
 			return err
 		}
 	}
-	if err := c.guardKeys(v); err != nil {
-		return err
-	}
-	if v.Class.Has(pool.State) {
-		if err := c.syncAlone(); err != nil {
-			return err
+	return c.guardKeys(v)
+}
+
+// clearWay does what must come just before the engine runs s.
+func (c *conn) clearWay(ctx context.Context, s *statement, args []driver.NamedValue) (err error) {
+	switch {
+	case !s.Class.Has(pool.Write):
+	case c.readOnly > 0:
+		// Let the engine refuse. The setting expires every kept statement, so it is not made for the whole transaction.
+		c.queryOnly = c.queryOnly || c.value("PRAGMA query_only") == int64(0)
+		err = c.run("PRAGMA query_only = on")
+	case c.writing != nil || c.writesMain(s, args):
+		if err = c.lock(ctx); err == nil {
+			c.owe()
 		}
 	}
-	switch {
-	case !v.Class.Has(pool.Write):
-		return nil
-	case c.readOnly == 0:
-		return c.lock(ctx)
+	if err == nil && slices.Contains(s.Pragmas, "journal_mode") {
+		c.leaveWAL()
 	}
-	// Let the engine refuse. The setting expires every kept statement, so it is not made for the whole transaction.
-	c.queryOnly = c.value("PRAGMA query_only") == int64(0)
-	return c.run("PRAGMA query_only = on")
+	return err
+}
+
+// noteRun follows the engine's run of s. A statement that ran without the write lock was judged by an earlier program,
+// and if SQLite has compiled another, that one may have written to the main file.
+func (c *conn) noteRun(s *statement) {
+	if c.recompiled && s.Class.Has(pool.Write) {
+		s.reach = reachUnknown
+		c.owe()
+	}
+}
+
+// noteState follows a statement that may have changed the connection's settings.
+func (c *conn) noteState() error {
+	c.findOthers()
+	return c.reviewSync()
 }
 
 // finish works out what became of a statement and of its transaction, and returns the error for the caller.
@@ -157,11 +204,13 @@ func (c *conn) finish(v *classify.Verdict, err error) error {
 	c.restoreBusyTimeout()
 	if v.Class.Has(pool.State) {
 		c.readBusyTimeout()
+		err = cmp.Or(err, c.noteState())
 	}
 	cancelled := errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 	// modernc returns the context's error even if the statement ran to its end. The hook says whether it got as far
 	// as a commit. A busy script may have committed its first part, so it must not look safe to repeat.
-	unknown := c.committed && (cancelled || primaryCode(err) == codeIO || v.Script && primaryCode(err) == codeBusy)
+	unknown := c.committed && (cancelled || primaryCode(err) == codeIO ||
+		v.Script && (primaryCode(err) == codeBusy || dberrors.Retryable(err)))
 	switch {
 	case c.inTx && err != nil && !v.Commits && !v.RollsBack && (c.rolledBack || cancelled && v.Class.Has(pool.Write)):
 		_ = c.run("ROLLBACK") // fails if the engine has already done it
@@ -184,7 +233,7 @@ func (c *conn) finish(v *classify.Verdict, err error) error {
 }
 
 func (c *conn) translate(err error) error {
-	if primaryCode(err) != codeBusy {
+	if primaryCode(err) != codeBusy || errors.Is(err, dberrors.ErrBusy) {
 		return err
 	}
 	waited := c.busyTimeout

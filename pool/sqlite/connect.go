@@ -17,6 +17,7 @@ import (
 
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -34,11 +35,15 @@ type nativeConn interface {
 func (c *conn) Reset(ctx context.Context) error {
 	c.close()
 	err := c.open(ctx)
-	if err != nil {
-		c.close()
-		return cmp.Or(ctx.Err(), fmt.Errorf("%w: %w", dberrors.ErrUnavailable, err))
+	if err == nil {
+		return nil
 	}
-	return nil
+	c.close()
+	switch primaryCode(err) {
+	case codeError, codeReadOnly, codeCorrupt, codeConstraint, codeNotDatabase: // the same on every retry
+		return fmt.Errorf("dblease: cannot set up a connection: %w", err)
+	}
+	return cmp.Or(ctx.Err(), fmt.Errorf("%w: %w", dberrors.ErrUnavailable, err))
 }
 
 func (c *conn) open(ctx context.Context) error {
@@ -62,22 +67,48 @@ func (c *conn) open(ctx context.Context) error {
 		pragmas = append(pragmas, pragma{"journal_mode", "wal"}) // last, since it fixes page_size and auto_vacuum
 	}
 	for _, pr := range pragmas {
+		if c.alreadyInFile(pr.name) {
+			continue
+		}
 		if err := c.applyPragma(ctx, pr); err != nil {
 			return err
 		}
 	}
 	for i, query := range p.cfg.OnConnect {
-		if _, err := c.native.ExecContext(ctx, query, nil); err != nil {
-			return fmt.Errorf("OnConnect[%d]: %w", i, err)
+		for s := range sqltext.SQLite.Statements(query) {
+			if slices.ContainsFunc(classify.Text(sqltext.SQLite, s.Text).Pragmas, c.alreadyInFile) {
+				continue
+			}
+			if _, err := c.native.ExecContext(ctx, s.Text, nil); err != nil {
+				return fmt.Errorf("OnConnect[%d]: %w", i, err)
+			}
 		}
 	}
 	if err := c.shareSync(); err != nil {
 		return err
 	}
 	c.readBusyTimeout()
+	c.findOthers()
 	c.native.RegisterCommitHook(func() int32 { c.committed = true; return 0 })
 	c.native.RegisterRollbackHook(func() { c.rolledBack = true })
 	return c.native.RegisterAuthorizer(c.authorize)
+}
+
+// alreadyInFile reports whether a pragma belongs to the file, where the pool's first connection has set it. Setting it
+// again would wait for the write lock.
+func (c *conn) alreadyInFile(pragma string) bool {
+	switch pragma {
+	case "auto_vacuum": // until a VACUUM converts the file, it is the connection's wish and takes no lock
+		return c.pool.opened && c.value("PRAGMA auto_vacuum") != int64(0)
+	case "user_version", "application_id", "schema_version", "default_cache_size":
+		return c.pool.opened
+	}
+	return false
+}
+
+func (c *conn) findOthers() {
+	databases, _ := c.ask("PRAGMA database_list")
+	c.others = len(databases) != 1
 }
 
 // applyPragma retries, because processes that switch a new file to WAL together can be refused without any wait.
@@ -105,6 +136,9 @@ func (c *conn) close() {
 		_ = c.rows.native.Close()
 	}
 	c.kept.Purge()
+	if c.follows {
+		c.pool.sync.leave()
+	}
 	_ = c.native.Close() // it has nothing to flush, and nobody could act on a failure
 	c.unlock()
 	c.pool.open.Add(-1)

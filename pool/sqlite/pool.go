@@ -39,7 +39,9 @@ type Pool struct {
 	writers    *shard.List[struct{}] // its one item is the right to write
 	walPath    string                // "" unless the database is in WAL mode
 	sync       *walSync
-	sharesSync bool // the system allows it, and the user has not chosen a synchronous level
+	watchesWAL bool // the system lets the pool hold the -wal file open
+	sharesSync bool // it does, and the user has not chosen a synchronous level
+	opened     bool // the first connection has been set up
 	keepTimes  bool // modernc formats times, not we
 
 	open   atomic.Int32
@@ -73,7 +75,8 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 	}
 	p := &Pool{cfg: cfg, target: t, keepTimes: t.formatsTimes(), walTrim: walLimit}
 	p.sync = newWALSync(flushData)
-	p.sharesSync = canShareSync && t.pragma("synchronous") == "" && !t.readOnly() && !t.params.Has("vfs") &&
+	p.watchesWAL = canShareSync && t.path != "" && !t.readOnly() && !t.params.Has("vfs")
+	p.sharesSync = p.watchesWAL && t.pragma("synchronous") == "" &&
 		!strings.Contains(strings.ToLower(strings.Join(cfg.OnConnect, ";")), "synchronous")
 	p.writer.Store(-1)
 	p.writers = shard.New([]struct{}{{}}, 1, cfg.BusyTimeout)
@@ -121,6 +124,7 @@ func (p *Pool) openFirst(ctx context.Context) (err error) {
 		return err
 	}
 	p.walPath, err = c.findWAL()
+	p.opened = true
 	return err
 }
 

@@ -22,7 +22,9 @@ type rows struct {
 	conn      *conn
 	ctx       context.Context
 	statement *statement
+	args      []driver.NamedValue // valid only during the call that ran the statement
 	native    nativeRows
+	read      int
 	err       error // what Next failed with, as the caller saw it
 }
 
@@ -65,6 +67,7 @@ func (r *rows) Next(dest []driver.Value) error {
 		r.err = r.end(err)
 		return r.err
 	}
+	r.read++
 	if loc := c.pool.target.location; loc != nil {
 		for i, v := range dest {
 			if t, ok := v.(time.Time); ok {
@@ -73,6 +76,20 @@ func (r *rows) Next(dest []driver.Value) error {
 		}
 	}
 	return err
+}
+
+// Ready implements [pool.LazyRows].
+func (r *rows) Ready(examine bool) bool {
+	s := r.statement
+	switch {
+	case r.read == 0, s.Class.Has(pool.Write | pool.State | pool.Boundary):
+		return true
+	case s.Script, r.read > 1 && r.read&(r.read-1) == 0: // never more than twice the rows that were asked for
+		return false
+	case examine && !s.examined:
+		r.conn.examine(s, r.args)
+	}
+	return s.steady
 }
 
 func (r *rows) Close(bool) error {
@@ -85,6 +102,6 @@ func (r *rows) Close(bool) error {
 // end resets the statement, which is when a write with RETURNING commits.
 func (r *rows) end(err error) error {
 	err = cmp.Or(err, r.native.Close())
-	r.native, r.ctx = nil, nil
+	r.native, r.ctx, r.args = nil, nil, nil
 	return r.conn.finish(&r.statement.Verdict, err)
 }

@@ -28,7 +28,7 @@ type statement struct {
 	compiled compiledStmt
 	columns  *pool.Columns // of its last result
 	runs     int           // since it was compiled
-	bounded  bool          // its program has no loop
+	plan
 }
 
 type compiledStmt interface {

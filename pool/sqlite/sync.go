@@ -6,9 +6,13 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 )
+
+var errReplaced = errors.New("the database or its -wal file has been deleted or replaced")
 
 // walSync makes commits durable in groups. Goroutines may share it.
 //
@@ -35,7 +39,8 @@ type walSync struct {
 	mu               sync.Mutex // guards the fields below; not held during a flush
 	changed          sync.Cond
 	file             *os.File
-	identity         os.FileInfo
+	identity         identity
+	users            int    // connections that have the file open
 	started, flushed uint64 // counts of syncs; one is running while they differ
 }
 
@@ -45,25 +50,30 @@ func newWALSync(flush func(*os.File) error) *walSync {
 	return s
 }
 
-// follow holds the file at path open. Each new connection calls it, because the file is a new one if all connections
-// were closed in between. In that case nobody is waiting for the old one.
+// follow holds the file at path open, for a connection that has begun to use it and will call leave. The file is a new
+// one if all connections were closed in between. If any is still open, that one writes to a file that is gone.
 func (s *walSync) follow(path string) error {
 	file, err := os.Open(path)
 	if err != nil {
 		return err
 	}
-	identity, err := file.Stat()
+	files, err := identify(path)
 	s.mu.Lock()
-	known := s.file != nil && os.SameFile(identity, s.identity)
+	known := s.file != nil && files.same(s.identity)
 	s.mu.Unlock()
 	if err == nil && !known {
 		err = syncFolder(filepath.Dir(path)) // the file's name must be durable too
 	}
-	if err == nil && !known {
+	if err == nil {
 		s.mu.Lock()
-		if !os.SameFile(identity, s.identity) {
-			s.file, s.identity, file = file, identity, s.file
+		switch {
+		case s.file != nil && files.same(s.identity):
+		case s.users > 0:
+			s.fail(errReplaced)
+		default:
+			s.file, s.identity, file = file, files, s.file
 		}
+		s.users++
 		s.mu.Unlock()
 	}
 	if file != nil {
@@ -72,12 +82,38 @@ func (s *walSync) follow(path string) error {
 	return err
 }
 
+// leave ends a follow. It comes before the connection closes or changes its journal mode, which may remove the file.
+func (s *walSync) leave() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.users--
+}
+
+// syncFolder reports only a failure of the disk. Some file systems cannot sync a folder, or let nobody open one, and
+// SQLite goes on without there too.
 func syncFolder(path string) error {
 	folder, err := os.Open(path)
 	if err != nil {
+		return nil
+	}
+	defer folder.Close()
+	if err := folder.Sync(); errors.Is(err, syscall.EIO) || errors.Is(err, syscall.ENOSPC) {
 		return err
 	}
-	return cmp.Or(folder.Sync(), folder.Close())
+	return nil
+}
+
+// identity tells one -wal file and its database from any that take their names.
+type identity struct{ wal, database os.FileInfo }
+
+func identify(walPath string) (identity, error) {
+	wal, err := os.Stat(walPath)
+	database, other := os.Stat(strings.TrimSuffix(walPath, "-wal"))
+	return identity{wal, database}, cmp.Or(err, other)
+}
+
+func (i identity) same(other identity) bool {
+	return os.SameFile(i.wal, other.wal) && os.SameFile(i.database, other.database)
 }
 
 // wait returns once a sync that began after the call has finished. Whoever finds none running does it for all.
@@ -92,11 +128,7 @@ func (s *walSync) wait() error {
 		s.started++
 		file, identity := s.file, s.identity
 		s.mu.Unlock()
-		if err := s.flushFile(file, identity); err != nil {
-			err = fmt.Errorf("dblease: the write-ahead log could not be synced, so this pool accepts no more "+
-				"writes; repair the disk and open the database again: %w", err)
-			s.failed.Store(&err)
-		}
+		s.fail(cmp.Or(s.flush(file), inPlace(file, identity)))
 		s.mu.Lock()
 		s.flushed++
 		s.changed.Broadcast()
@@ -104,15 +136,30 @@ func (s *walSync) wait() error {
 	return s.failure()
 }
 
-func (s *walSync) flushFile(file *os.File, identity os.FileInfo) error {
-	if err := s.flush(file); err != nil {
-		return err
-	}
-	current, err := os.Stat(file.Name())
-	if err == nil && !os.SameFile(current, identity) {
-		return errors.New("the file has been replaced")
+// check is wait without the sync, for a connection that sees to its own.
+func (s *walSync) check() error {
+	s.mu.Lock()
+	file, identity := s.file, s.identity
+	s.mu.Unlock()
+	s.fail(inPlace(file, identity))
+	return s.failure()
+}
+
+func inPlace(file *os.File, known identity) error {
+	current, err := identify(file.Name())
+	if err == nil && !current.same(known) {
+		return errReplaced
 	}
 	return err
+}
+
+// fail makes cause final, unless it is nil.
+func (s *walSync) fail(cause error) {
+	if cause != nil {
+		err := fmt.Errorf("dblease: the write-ahead log could not be synced, so this pool accepts no more "+
+			"writes; check the disk and the database's files, and open the database again: %w", cause)
+		s.failed.CompareAndSwap(nil, &err)
+	}
 }
 
 func (s *walSync) failure() error {
@@ -129,32 +176,4 @@ func (s *walSync) close() {
 	if file != nil {
 		_ = file.Close() // it was only read
 	}
-}
-
-// shareSync moves a new connection from its own sync to the shared one, if all the conditions for that hold.
-func (c *conn) shareSync() error {
-	const full = int64(2)
-	p := c.pool
-	if !p.sharesSync || c.value("PRAGMA main.synchronous") != full {
-		return nil
-	}
-	path, err := c.findWAL() // this reads the database, so the file exists and stays
-	if path == "" {
-		return err
-	}
-	if err := p.sync.follow(path); err != nil {
-		return err
-	}
-	c.shared = true
-	return c.run("PRAGMA main.synchronous = NORMAL")
-}
-
-// syncAlone goes back to the connection's own sync, before a statement that could change one of the conditions.
-func (c *conn) syncAlone() error {
-	if !c.shared || c.inTx { // in a transaction, SQLite lets nobody change them
-		return nil
-	}
-	err := c.run("PRAGMA main.synchronous = FULL")
-	c.shared = err != nil
-	return err
 }

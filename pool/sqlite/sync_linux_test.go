@@ -107,10 +107,9 @@ func TestSQLiteSyncsByItselfOutsideTheConditions(t *testing.T) {
 		db, _ := openWithFlush(t, pool.Config{URL: url}, forbidden)
 		check(t.Context(), db, "main", want)
 	}
-	db, path := openWithFlush(t, pool.Config{}, forbidden)
+	db, path := openWithFlush(t, pool.Config{}, flushData)
 	require.NoError(t, db.Run(t.Context(), "attach", func(ctx context.Context) error {
 		db.MustExecContext(ctx, "ATTACH ? AS other; PRAGMA other.journal_mode = WAL; CREATE TABLE other.u (a)", path+"2")
-		check(ctx, db, "main", 2)
 		check(ctx, db, "other", 2)
 		return nil
 	}))
@@ -125,4 +124,34 @@ func TestACommitInsideAScriptIsSynced(t *testing.T) {
 		_, err := db.ExecContext(ctx, "ROLLBACK")
 		return err
 	}))
+}
+
+// Whatever a lease has set, short of synchronous=OFF, it waits for the sync of the commits that it may have read.
+func TestALeasesPragmasDoNotEscapeTheSync(t *testing.T) {
+	for setUp, want := range map[string]int{
+		"PRAGMA foreign_keys = ON":                                                   1,
+		"PRAGMA synchronous = FULL":                                                  1,
+		"PRAGMA synchronous = OFF":                                                   0,
+		"PRAGMA synchronous = OFF; PRAGMA synchronous = 1":                           1,
+		"PRAGMA journal_mode = OFF; PRAGMA journal_mode=WAL; PRAGMA synchronous = 1": 1,
+	} {
+		for _, write := range []string{
+			"INSERT INTO t VALUES (NULL)", "DELETE FROM t WHERE id < 0", "CREATE TABLE IF NOT EXISTS t (id)",
+			"BEGIN; INSERT INTO t VALUES (NULL); COMMIT", "INSERT INTO t VALUES (NULL); PRAGMA synchronous = OFF",
+		} {
+			syncs := 0
+			db, _ := openWithFlush(t, pool.Config{Size: 1}, func(*os.File) error { syncs++; return nil })
+			require.NoError(t, db.Run(t.Context(), "test", func(ctx context.Context) error {
+				db.MustExecContext(ctx, setUp)
+				syncs = 0
+				db.MustExecContext(ctx, write)
+				require.Equal(t, want, syncs, "%s, then %s", setUp, write)
+				return nil
+			}))
+		}
+	}
+}
+
+func TestAFolderThatCannotBeSyncedIsNoFailure(t *testing.T) {
+	require.NoError(t, syncFolder("/proc")) // EINVAL
 }

@@ -50,6 +50,7 @@ func (c *conn) beginImmediate(ctx context.Context) error {
 		return c.translate(err)
 	}
 	c.pool.writer.Store(int32(c.slot))
+	c.owe()
 	return nil
 }
 
@@ -86,7 +87,7 @@ func (c *conn) Rollback(depth int) error {
 		c.close()
 		return err
 	}
-	c.inTx, c.lost = false, false
+	c.inTx, c.lost, c.debt = false, false, owesNothing
 	c.unlock()
 	return nil
 }

@@ -3,10 +3,8 @@ package sqlite
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
-	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/shard"
 )
 
@@ -57,23 +55,11 @@ func (c *conn) unlock() {
 	}
 }
 
-// settle ends a write attempt that has left no transaction open, and returns the error for the caller.
+// settle ends a statement that has left no transaction open, and returns the error for the caller.
 func (c *conn) settle(err error) error {
-	if c.writing == nil {
-		return err
+	if c.writing != nil {
+		c.trimWAL()
+		c.unlock()
 	}
-	c.trimWAL()
-	c.unlock()
 	return c.awaitSync(err)
-}
-
-// awaitSync waits until all that has been committed is on the disk, and returns the error for the caller.
-func (c *conn) awaitSync(err error) error {
-	if !c.shared {
-		return err
-	}
-	if failure := c.pool.sync.wait(); failure != nil { // never cancelled: the caller must learn the outcome
-		return errors.Join(fmt.Errorf("%w: %w", dberrors.ErrOutcomeUnknown, failure), err)
-	}
-	return err
 }
