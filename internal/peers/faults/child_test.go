@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 
 	"github.com/dblease/dblease"
 	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease"
 )
 
 const roleVariable = "BE_A_CHILD"
@@ -56,6 +58,9 @@ func beChild(role string) {
 				}
 			})
 		}
+	case "power": // alone, a writer closes the last connection and so removes the -wal file
+		writeInManyWays(ctx, db, 1, soak(24, 120))
+		writeInManyWays(ctx, db, 6, soak(12, 120))
 	case "hold":
 		check(db.InTx(ctx, nil, func(context.Context) error {
 			fmt.Println("holding")
@@ -96,4 +101,41 @@ func together(t *testing.T, n int, role, url string) []*child {
 		require.NoError(t, err)
 	}
 	return children
+}
+
+// writeInManyWays is the child of TestPowerLoss. It prints each number once its write has been acknowledged.
+func writeInManyWays(ctx context.Context, db *lease.DB, writers, each int) {
+	var next atomic.Int64
+	var group sync.WaitGroup
+	for range writers {
+		group.Go(func() {
+			for i := range each {
+				n := next.Add(1)
+				write := func(ctx context.Context) error { _, err := db.ExecContext(ctx, enter, n); return err }
+				check(db.Run(ctx, "writer", func(ctx context.Context) error {
+					switch i % 12 {
+					case 1, 2:
+						return db.InTx(ctx, nil, write)
+					case 3: // the connection is reopened afterwards
+						db.MustExecContext(ctx, "PRAGMA foreign_keys = ON")
+					case 5:
+						var level int
+						check(db.GetContext(ctx, &level, "PRAGMA synchronous"))
+						db.MustExecContext(ctx, "PRAGMA synchronous = OFF")
+						db.MustExecContext(ctx, fmt.Sprint("PRAGMA synchronous = ", level))
+					case 7:
+						db.MustExecContext(ctx, "PRAGMA wal_checkpoint("+[]string{"TRUNCATE", "RESTART", "PASSIVE"}[n%3]+")")
+					case 9: // a write that changes nothing acknowledges the row that it found
+						db.MustExecContext(ctx, "PRAGMA cache_size = 100")
+						check(db.GetContext(ctx, &n, "SELECT n FROM entries ORDER BY rowid DESC LIMIT 1"))
+						_, err := db.ExecContext(ctx, "INSERT INTO entries SELECT $1 WHERE $1 NOT IN entries", n)
+						return err
+					}
+					return write(ctx)
+				}))
+				fmt.Println("ack", n)
+			}
+		})
+	}
+	group.Wait()
 }

@@ -33,7 +33,7 @@ func TestMain(m *testing.M) {
 
 // soak returns the first value, or the second in a long run.
 func soak[T any](short, long T) T {
-	if os.Getenv("DBLEASE_SOAK") != "" {
+	if testdb.Soaking() {
 		return long
 	}
 	return short

@@ -19,6 +19,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/dblease/dblease"
+	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/lease/jobs"
@@ -37,7 +39,8 @@ func eachMode(t *testing.T, test func(t *testing.T, url string, shared bool)) {
 	}
 }
 
-func bouncer(t *testing.T, mode string, size int) string {
+// bouncer starts PgBouncer in front of a new database. Further settings are lines of its configuration.
+func bouncer(t *testing.T, mode string, size int, settings ...string) string {
 	program, err := exec.LookPath("pgbouncer")
 	if err != nil {
 		if program, err = exec.LookPath("/usr/sbin/pgbouncer"); err != nil {
@@ -56,8 +59,8 @@ func bouncer(t *testing.T, mode string, size int) string {
 	}
 	config := filepath.Join(dir, "pgbouncer.ini")
 	require.NoError(t, os.WriteFile(config, fmt.Appendf(nil, "[databases]\napp = %s\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"+
-		"listen_port = %s\nunix_socket_dir =\nauth_type = any\npool_mode = %s\ndefault_pool_size = %d\n",
-		target, port, mode, size), 0o644))
+		"listen_port = %s\nunix_socket_dir =\nauth_type = any\npool_mode = %s\ndefault_pool_size = %d\n%s\n",
+		target, port, mode, size, strings.Join(settings, "\n")), 0o644))
 	cmd := testdb.Command(program, config)
 	require.NoError(t, cmd.Start())
 	t.Cleanup(func() {
@@ -202,4 +205,30 @@ func TestABenchScriptLeavesNoSettingBehindPgBouncer(t *testing.T) {
 	f := open(t, pool.Config{URL: url + "&pgbouncer=true"})
 	require.NoError(t, f.try(t.Context(), "CREATE TABLE written ()"))
 	require.Zero(t, f.number(t.Context(), "SELECT length(coalesce(current_setting('app.mark', true), ''))"))
+}
+
+func TestPgBouncersRefusalsAreToldFromItsOutages(t *testing.T) {
+	t.Parallel()
+	dir, err := testdb.ServerDir()
+	require.NoError(t, err)
+	defer os.RemoveAll(dir)
+	users := filepath.Join(dir, "users")
+	require.NoError(t, os.WriteFile(users, []byte(`"app" "hunter2"`), 0o644))
+	for _, method := range []string{"md5", "scram-sha-256"} {
+		bare := bouncer(t, "transaction", 1, "auth_type = "+method, "auth_file = "+users) + "&pgbouncer=true"
+		good := strings.Replace(bare, "app@", "app:hunter2@", 1)
+		for _, url := range []string{
+			strings.Replace(good, "hunter2", "wrong", 1), strings.Replace(good, "app:", "nobody:", 1),
+			strings.Replace(good, "/app?", "/nowhere?", 1), good + "&work_mem=1MB",
+		} {
+			_, err := dblease.Open(t.Context(), pool.Config{URL: url})
+			require.True(t, err != nil && !dberrors.Retryable(err), err)
+		}
+	}
+	f := open(t, pool.Config{URL: bouncer(t, "session", 2, "max_client_conn = 2")})
+	defer connect(t, f.url).exec("SELECT 1")
+	_, held, err := f.Acquire(t.Context(), "holder")
+	require.NoError(t, err)
+	defer held.Release()
+	require.ErrorIs(t, f.Ping(), dberrors.ErrUnavailable)
 }
