@@ -1,6 +1,8 @@
 # Starts a throwaway PostgreSQL for the command that follows, unless DBLEASE_TEST_POSTGRES_URL names one.
 WITH_POSTGRES := go run ./internal/testdb/withpostgres
 TEST := go test -count=1 -timeout 30m
+# The conformance tests that make random choices. make soak gives them fresh seeds, and prints those.
+RANDOMISED := Model|DirectPath|EverySlot|Tenants
 
 .PHONY: test conformance soak bench
 test:
@@ -10,7 +12,7 @@ conformance:
 	$(WITH_POSTGRES) $(TEST) -race ./internal/conformance
 
 soak:
-	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec 'cd internal/peers; $(TEST) -v ./faults'
+	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec '$(TEST) -v -run "$(RANDOMISED)" ./internal/conformance; cd internal/peers; $(TEST) -v ./faults'
 
 bench:
 	cd internal/peers && go run ./compare $(ARGS)

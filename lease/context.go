@@ -1,6 +1,11 @@
 package lease
 
-import "context"
+import (
+	"context"
+
+	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/unit"
+)
 
 // scope is a context that carries a lease of one DB, or else only modes. Scopes form their own chain, so that a
 // statement makes one context lookup however many leases and modes surround it. A scope never changes.
@@ -9,9 +14,10 @@ type scope struct {
 	outer *scope
 	modes
 
-	lease   *lease
-	tx      *txn // the innermost InTx
-	request bool // made by Middleware
+	db      *DB // nil if it carries only modes
+	lease   *unit.Lease
+	tx      *holder.Tx // the innermost InTx
+	request bool       // made by Middleware
 }
 
 // modes are inherited by inner scopes.
@@ -37,10 +43,27 @@ func within(ctx context.Context) scope {
 	return s
 }
 
+// join returns a scope on the lease in ctx, or on a new one if that has none. The caller must Unref the lease.
+func (db *DB) join(ctx context.Context, name string, request bool) *scope {
+	s := within(ctx)
+	outer := s.outer.route(db)
+	s.db, s.lease, s.tx, s.request = db, outer.home, outer.tx, request
+	if outer.home != nil && outer.home.Ref() {
+		return new(s)
+	}
+	both := &struct { // one allocation
+		scope scope
+		lease unit.Lease
+	}{scope: s}
+	both.scope.lease = &both.lease
+	both.lease.Init(&db.env, name)
+	return &both.scope
+}
+
 // route is where a context sends a DB's statements.
 type route struct {
-	home      *lease // nil if there is none
-	tx        *txn
+	home      *unit.Lease // nil if there is none
+	tx        *holder.Tx
 	cache     bool
 	streaming bool
 }
@@ -52,8 +75,8 @@ func (db *DB) route(ctx context.Context) route {
 
 func (s *scope) route(db *DB) route {
 	for at := s; at != nil; at = at.outer {
-		if at.lease != nil && at.lease.db == db {
-			cache := (at.request || s.cached) && !s.uncached && !s.streaming && at.tx == nil && !db.cache.Disabled
+		if at.db == db {
+			cache := (at.request || s.cached) && !s.uncached && !s.streaming && at.tx == nil && !db.env.Cache.Disabled
 			return route{home: at.lease, tx: at.tx, cache: cache, streaming: s.streaming}
 		}
 	}
@@ -79,7 +102,7 @@ func Cached(ctx context.Context) context.Context {
 func Streaming(ctx context.Context) context.Context {
 	s := within(ctx)
 	s.streaming = true
-	s.eachLease(func(l *lease) { l.update(func() { l.yielding = true }) })
+	s.eachLease(func(l *unit.Lease) { l.Main().KeepYielding() })
 	return &s
 }
 
@@ -87,11 +110,7 @@ func Streaming(ctx context.Context) context.Context {
 // so it should come from a small set.
 func SetName(ctx context.Context, name string) {
 	s := within(ctx)
-	s.eachLease(func(l *lease) {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.name.set = name
-	})
+	s.eachLease(func(l *unit.Lease) { l.SetName(name) })
 }
 
 // Detach returns a context with the values of ctx but no lease, transaction or cancellation, for work that outlives
@@ -100,7 +119,7 @@ func Detach(ctx context.Context) context.Context { return withoutLease(context.W
 
 func withoutLease(ctx context.Context) context.Context { return &scope{Context: ctx} }
 
-func (s *scope) eachLease(fn func(*lease)) {
+func (s *scope) eachLease(fn func(*unit.Lease)) {
 	for ; s != nil; s = s.outer {
 		if s.lease != nil {
 			fn(s.lease)

@@ -4,8 +4,8 @@
 // transaction rolled back and any connection state removed. A statement whose context has no lease borrows a
 // connection, as it would with database/sql.
 //
-// Locks are taken in one order: a lease's turn, a slot in the pool, the backend's write lock. Mutexes are leaves: no
-// code waits, does I/O or calls the user while it holds one.
+// This package is the public face. The parts behind it are in lease/internal, and docs/architecture.md follows a
+// statement through them.
 package lease
 
 import (
@@ -20,6 +20,13 @@ import (
 	"github.com/jmoiron/sqlx"
 
 	"github.com/dblease/dblease/internal/scan"
+	"github.com/dblease/dblease/lease/internal/bridge"
+	"github.com/dblease/dblease/lease/internal/fresh"
+	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/lender"
+	"github.com/dblease/dblease/lease/internal/scoping"
+	"github.com/dblease/dblease/lease/internal/unit"
+	"github.com/dblease/dblease/lease/internal/values"
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/reqcache"
 )
@@ -35,24 +42,22 @@ type DB struct {
 	sql       *sql.DB
 	pool      pool.Pool
 	info      pool.Info
-	cache     reqcache.Config
-	logger    *slog.Logger // nil means slog's default at the time of use
-	setup     *setup
+	args      values.Converter
+	logger    *slog.Logger                          // nil means slog's default at the time of use
+	tenant    func(context.Context) (string, error) // nil without WithSetup
+	setUp     scoping.Apply
 	warnings  Warnings
 	observers []func(context.Context, Event)
-	epoch     time.Time
-	slots     []slot
+	lender    *lender.Lender
+	env       unit.Env
+	counters  []counter // one for each slot
 
-	writes       atomic.Uint64 // raised whenever a write may have become visible
-	urgent       atomic.Int32  // waiters that may take a connection from an idle lease
-	shortStreams atomic.Int32  // see stream.short
-	closing      atomic.Bool
-	calls        sync.Pool // of *call
+	closing atomic.Bool
+	calls   sync.Pool // of *call
 
-	// Each of these has its own lock.
+	// Each of these sees to its own safety.
+	changes  fresh.Log
 	plans    scan.Plans
-	queue    queue
-	prepared preparedSet
 	throttle throttle
 }
 
@@ -60,21 +65,25 @@ type DB struct {
 type Option func(*DB)
 
 // WithCache sets the limits of each request's cache.
-func WithCache(cfg reqcache.Config) Option { return func(db *DB) { db.cache = cfg } }
+func WithCache(cfg reqcache.Config) Option { return func(db *DB) { db.env.Cache = cfg } }
 
 // WithLogger sends warnings to logger and not to slog's default.
 func WithLogger(logger *slog.Logger) Option { return func(db *DB) { db.logger = logger } }
 
 // New wraps a pool, which the DB then owns.
 func New(p pool.Pool, opts ...Option) *DB {
-	db := &DB{pool: p, info: p.Info(), epoch: time.Now()}
-	db.slots = make([]slot, db.info.Config.Size)
+	db := &DB{pool: p, info: p.Info(), lender: lender.New(p, time.Now())}
+	db.args.Native, db.counters = db.info.NativeArgs, make([]counter, db.info.Config.Size)
 	db.calls.New = func() any { return new(call) }
 	for _, opt := range opts {
 		opt(db)
 	}
-	db.sql = sql.OpenDB(connector{db})
-	db.sql.SetMaxIdleConns(idleVirtualConns)
+	db.env.Changes, db.env.Listener = &db.changes, listener{db}
+	db.env.Holders = holder.Env{
+		Lender: db.lender, Scoping: scoping.New(db.info, db.setUp), Listener: listener{db}, Mask: db.info.Mask,
+		LongHold: db.warnings.LongHold,
+	}
+	db.sql = bridge.Open(core{db})
 	db.DB = sqlx.NewDb(db.sql, db.info.DriverName)
 	return db
 }
@@ -90,11 +99,11 @@ func (db *DB) Info() pool.Info { return db.pool.Info() }
 // it returns an error that names them, and each connection is closed when it comes back.
 func (db *DB) Shutdown(ctx context.Context) error {
 	db.closing.Store(true)
+	db.lender.Close()
 	err := db.pool.Close(ctx)
 	if err != nil {
 		err = fmt.Errorf("dblease: shutting down with connections still held by %v: %w", db.Holders(), err)
 	}
-	db.queue.stop()
 	db.observe(ctx, nil, Event{Kind: EventShutdown})
 	_ = db.sql.Close() // its connections own nothing
 	return err
@@ -118,6 +127,3 @@ func (db *DB) SetConnMaxLifetime(time.Duration) {}
 
 // SetConnMaxIdleTime does nothing: lifetimes are the backend's.
 func (db *DB) SetConnMaxIdleTime(time.Duration) {}
-
-// now reads the monotonic clock, at half the cost of time.Now.
-func (db *DB) now() time.Duration { return time.Since(db.epoch) }

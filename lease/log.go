@@ -2,7 +2,6 @@ package lease
 
 import (
 	"cmp"
-	"context"
 	"log/slog"
 	"sync"
 	"time"
@@ -10,6 +9,18 @@ import (
 
 // warningGap is the least time between two warnings with the same message, so that overload does not flood the log.
 const warningGap = time.Second
+
+// Warnings chooses optional warnings. A zero field leaves its warning off. Each is logged at most once a second.
+type Warnings struct {
+	// LongHold warns when a lease has held a connection for this long, while it still does.
+	LongHold time.Duration
+	// Repeats warns when a lease has sent one statement this many times, which is the mark of N+1 queries. Reads that
+	// the cache answers do not count.
+	Repeats int
+}
+
+// WithWarnings turns optional warnings on.
+func WithWarnings(w Warnings) Option { return func(db *DB) { db.warnings = w } }
 
 type throttle struct {
 	mu   sync.Mutex // guards sent
@@ -21,8 +32,8 @@ type throttled struct {
 	skipped int
 }
 
-// admit reports whether a message may be logged now, and how many like it were not.
-func (t *throttle) admit(message string, now time.Duration) (skipped int, ok bool) {
+// due reports whether a message may be logged now, and how many like it were not.
+func (t *throttle) due(message string, now time.Duration) (skipped int, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.sent == nil {
@@ -42,25 +53,10 @@ func (db *DB) Logger() *slog.Logger { return cmp.Or(db.logger, slog.Default()) }
 
 // warn logs a constant message, unless it has just done so.
 func (db *DB) warn(message string, args ...any) {
-	if skipped, ok := db.throttle.admit(message, db.now()); ok {
+	if skipped, ok := db.throttle.due(message, db.lender.Now()); ok {
 		if skipped > 0 {
 			args = append(args, "suppressed", skipped)
 		}
 		db.Logger().Warn(message, args...)
-	}
-}
-
-// reportLeak warns, once for a lease and its spares, of what was left open at its end.
-func (l *lease) reportLeak(tx, rows bool) {
-	home := cmp.Or(l.owner, l)
-	home.mu.Lock()
-	repeat := home.leaked
-	home.leaked = true
-	home.mu.Unlock()
-	if !repeat {
-		l.db.Logger().Warn("dblease: a lease ended with rows or a transaction still open; "+
-			"rows were closed and the transaction rolled back",
-			"lease", home.describeName(), "transaction", tx, "rows", rows)
-		l.db.observe(context.Background(), home, Event{Kind: EventLeak})
 	}
 }

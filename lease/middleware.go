@@ -12,10 +12,10 @@ import (
 // before the router has run must give it a context from [Detach].
 func (db *DB) Middleware(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		s := db.join(r.Context(), name{}, true)
-		defer s.lease.unref()
+		s := db.join(r.Context(), "", true)
+		defer s.lease.Unref()
 		inner := r.WithContext(s)
-		s.lease.follow(inner)
+		s.lease.Follow(inner)
 		defer func() {
 			// Routers and the server write these to one request and expect others to read them there.
 			if inner.Pattern != r.Pattern {
@@ -37,10 +37,4 @@ func ServeError(w http.ResponseWriter, err error) {
 		w.Header().Set("Retry-After", "1")
 	}
 	http.Error(w, http.StatusText(status), status)
-}
-
-func (l *lease) follow(r *http.Request) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.name.request, l.name.method, l.name.path = r, r.Method, r.URL.Path
 }

@@ -1,9 +1,10 @@
 package lease
 
 import (
-	"cmp"
 	"context"
 	"time"
+
+	"github.com/dblease/dblease/lease/internal/holder"
 )
 
 // EventKind says what an [Event] reports.
@@ -49,7 +50,7 @@ func WithObserver(fn func(context.Context, Event)) Option {
 }
 
 // observe reports an event of l, which may be nil. The caller holds no mutex.
-func (db *DB) observe(ctx context.Context, l *lease, e Event) {
+func (db *DB) observe(ctx context.Context, l holder.Owner, e Event) {
 	if len(db.observers) == 0 {
 		return
 	}
@@ -59,19 +60,9 @@ func (db *DB) observe(ctx context.Context, l *lease, e Event) {
 		}
 	}()
 	if e.mask = db.info.Mask; l != nil {
-		l.mu.Lock()
-		n := l.name
-		l.mu.Unlock()
-		e.Label = n.label()
+		e.Label = l.Label()
 	}
 	for _, fn := range db.observers {
 		fn(ctx, e)
-	}
-}
-
-// observe reports the outcome of a call that has given up its turn, if it reached the database.
-func (c *call) observe(kind EventKind, query string, err error) {
-	if db := c.db; c.sent && len(db.observers) > 0 {
-		db.observe(c.ctx, cmp.Or(c.home, c.lease), Event{Kind: kind, Duration: db.now() - c.start, Err: err, query: query})
 	}
 }

@@ -2,63 +2,49 @@ package lease
 
 import (
 	"context"
-	"database/sql"
 	"sync"
+
+	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/unit"
 )
 
 // Run calls fn with a lease, which takes a connection at its first statement and returns it when fn returns or panics.
 // The name shows in errors and metrics. Inside another lease, Run shares that one. Its reads are not cached unless the
 // context is [Cached].
 func (db *DB) Run(ctx context.Context, name string, fn func(context.Context) error) error {
-	s := db.join(ctx, named(name), false)
-	defer s.lease.unref()
+	s := db.join(ctx, name, false)
+	defer s.lease.Unref()
 	return fn(s)
 }
 
 // Lease is a connection held by [DB.Acquire]. Goroutines may share it.
 type Lease struct {
-	home, pinned *lease
-	once         sync.Once
+	home   *unit.Lease
+	pinned *holder.Holder
+	once   sync.Once
 }
 
 // Acquire is like [DB.Run], but it takes a connection now and keeps it until [Lease.Release]. Prefer Run, which cannot
 // leak. On failure it returns ctx itself and a nil Lease, which is safe to release.
 func (db *DB) Acquire(ctx context.Context, name string) (context.Context, *Lease, error) {
-	s := db.join(ctx, named(name), false)
-	held := &Lease{home: s.lease, pinned: s.lease}
+	s := db.join(ctx, name, false)
+	held := &Lease{home: s.lease, pinned: s.lease.Main()}
 	if s.tx != nil {
-		held.pinned = s.tx.lease
+		held.pinned = s.tx.Holder()
 	}
-	l := held.pinned
-	l.update(func() { l.pins++ })
+	held.pinned.Pin(holder.Acquire)
 	acquired := false
 	defer func() { // also when a hook panics
 		if !acquired {
 			held.Release()
 		}
 	}()
-	if err := l.connect(ctx); err != nil {
+	s.lease.Refresh()
+	if err := held.pinned.Connect(ctx); err != nil {
 		return ctx, nil, err
 	}
 	acquired = true
 	return s, held, nil
-}
-
-// connect makes sure that the lease has a connection.
-func (l *lease) connect(ctx context.Context) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	if err := l.take(ctx); err == errGone {
-		return sql.ErrTxDone // only a transaction's spare can have ended under a reference to its home
-	} else if err != nil {
-		return err
-	}
-	defer l.give()
-	if l.conn != nil {
-		return nil
-	}
-	return l.checkOut(ctx, l.db.now())
 }
 
 // Release ends this hold on the lease. It is safe to repeat.
@@ -67,7 +53,15 @@ func (l *Lease) Release() {
 		return
 	}
 	l.once.Do(func() {
-		l.pinned.update(func() { l.pinned.pins-- })
-		l.home.unref()
+		l.pinned.Unpin(holder.Acquire)
+		l.home.Unref()
 	})
+}
+
+// Yield gives the lease's connection back to the pool, and reports whether it did: it does not if there is none, or if
+// it is pinned. The lease and its cache go on, and the next statement takes a connection again. Call it before slow
+// work that needs no database.
+func (db *DB) Yield(ctx context.Context) bool {
+	l := db.route(ctx).home
+	return l != nil && l.Main().Yield(ctx)
 }

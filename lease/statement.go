@@ -4,149 +4,175 @@ import (
 	"cmp"
 	"context"
 	"database/sql/driver"
-	"fmt"
+	"slices"
 
-	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/unit"
+	"github.com/dblease/dblease/lease/internal/values"
 	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/reqcache"
 )
 
-var (
-	errStateVanishes = fmt.Errorf("%w: it only sets connection state, which would be gone before the next "+
-		"statement. Send it inside Run, or put it in Config.OnConnect", dberrors.ErrNoLease)
-	errLeftOpen = fmt.Errorf("%w: it left a transaction open, which has been rolled back. Send it inside Run, or "+
-		"use InTx", dberrors.ErrNoLease)
-	errStateOnSpare = fmt.Errorf("%w by a transaction or an unread result, and connection state set on a spare "+
-		"would be lost", dberrors.ErrLeaseOccupied)
-	errLastWrite = fmt.Errorf("%w that still holds the connection on which it last wrote, since it asks about that "+
-		"write. Use RETURNING or the write's Result, or run both in InTx", dberrors.ErrNoLease)
-	errStateShared = fmt.Errorf("dblease: connection state cannot be set under TransactionPooling, where it would " +
-		"reach other clients. Use SET LOCAL, set_config(…, true) or pg_advisory_xact_lock inside InTx")
-)
+// call is one use of the database, on its way through the core. It belongs to one goroutine.
+type call struct {
+	holder.Call
+	db      *DB
+	home    *unit.Lease // nil if it has no lease
+	oneConn bool        // a spare will not do
+	ran     *holder.Holder
 
-// exec runs the call as a statement whose rows are not wanted.
-func (c *call) exec() (result driver.Result, err error) {
+	// For a read that may be cached, which Keep says.
+	cacheKey []byte
+	stamp    unit.Stamp
+
+	argBuf []driver.NamedValue
+}
+
+// run is the whole way of a statement, and of every other use of a connection. For a query it returns the rows read so
+// far, which last until the call is recycled unless they are shared.
+func (c *call) run() (_ *values.Result, err error) {
 	if err := c.open(); err != nil {
 		return nil, err
 	}
-	err = c.do(func() error {
-		if err := c.admit(); err != nil {
-			return err
-		}
-		result, err = c.lease.conn.Exec(c.ctx, c.query, c.args)
-		return c.conclude(err)
-	})
-	if c.observe(EventStatement, c.query, err); err != nil {
+	if hit := c.recall(); hit != nil { // the cache
+		return hit, nil
+	}
+	if c.ran, err = c.enter(); err != nil { // which holder
 		return nil, err
 	}
-	return result, nil
+	defer c.ran.Leave()
+	defer func() { c.record(&c.Result, cmp.Or(err, c.Result.Failure())) }() // also when the user's code panics
+	return &c.Result, c.ran.Run(&c.Call)                                    // what it is, and the run itself
 }
 
-// check asks the engine to compile the call's statement.
-func (c *call) check() error {
-	if err := c.open(); err != nil {
-		return err
+// open does what comes before both the cache and the connection.
+func (c *call) open() (err error) {
+	c.Start = c.db.lender.Now()
+	if c.Op >= holder.Commit {
+		return nil
 	}
-	return c.do(func() error { return c.lease.conn.Check(c.ctx, c.query) })
-}
-
-// Raw calls fn with the driver's own connection: a *pgx.Conn, or modernc's driver.Conn. It is for what SQL cannot do,
-// such as COPY, LISTEN or a backup. It counts as a write that sets connection state, and joins the InTx in ctx.
-//
-// fn has the lease's turn, so it must not run statements on that lease, and it must not keep the connection.
-func (db *DB) Raw(ctx context.Context, fn func(native any) error) error {
-	c := db.newCall(ctx, db.route(ctx), "")
-	defer c.recycle()
-	if err := c.open(); err != nil {
-		return err
+	if err = c.Ctx.Err(); err == nil && c.db.tenant != nil {
+		c.Key, err = c.db.tenant(c.Ctx)
 	}
-	return c.do(func() error {
-		if c.borrowed && c.home != nil {
-			return errStateOnSpare
-		}
-		c.class = pool.Write | pool.State | pool.Boundary
-		if err := c.wrap(); err != nil {
-			return err
-		}
-		returned := false
-		defer func() {
-			if !returned { // fn may have written before it panicked
-				_ = c.conclude(errPanicked)
-			}
-		}()
-		err := c.lease.conn.Raw(ctx, fn)
-		returned = true
-		return c.conclude(err)
-	})
-}
-
-// admit classifies the statement, and refuses it if it would not mean here what its author meant.
-func (c *call) admit() error {
-	l := c.lease
-	class, err := l.conn.Classify(c.ctx, c.query)
-	fleeting := l.anonymous && c.tx == nil
-	switch {
-	case err != nil:
-	case class.Has(pool.State) && c.db.info.Config.TransactionPooling:
-		err = errStateShared
-	case class.Has(pool.State|pool.NeedsLease) && fleeting && l.owner != nil:
-		err = errStateOnSpare
-	case class.Has(pool.NeedsLease) && fleeting:
-		err = errStateVanishes
-	case class.Has(pool.LastWrite) && (!l.wrote || l.spareWrote.Load() && c.tx == nil):
-		err = errLastWrite
-	default:
-		c.class = class
-		return c.wrap()
-	}
-	c.invalidate(class&^pool.Boundary, true)
 	return err
 }
 
-// record notes what the statement may have done to the connection and the data. For a stream it runs twice: when the
+// recall answers a read from the lease's cache, if it can.
+func (c *call) recall() *values.Result {
+	if c.Keep = c.Keep && c.makeCacheKey(); !c.Keep {
+		return nil
+	}
+	hit := c.home.Recall(c.cacheKey, c.Start, c.Op == holder.First)
+	if hit != nil {
+		c.db.counters[c.home.Main().Slot()].cacheHits.Add(1)
+		c.db.observe(c.Ctx, c.home, Event{Kind: EventCacheHit, query: c.Query})
+	}
+	return hit
+}
+
+// makeCacheKey reports false if the arguments cannot be keyed exactly.
+func (c *call) makeCacheKey() (ok bool) {
+	c.cacheKey = reqcache.AppendText(reqcache.AppendText(c.cacheKey, c.Query), c.Key)
+	for _, arg := range c.Args {
+		if text, isText := arg.Value.(string); isText && c.db.args.Native && classify.NamesClock(text) {
+			return false
+		}
+		if c.cacheKey, ok = reqcache.AppendValue(reqcache.AppendText(c.cacheKey, arg.Name), arg.Value); !ok {
+			return false
+		}
+	}
+	return true
+}
+
+// enter finds the holder on which the call runs, and takes its turn.
+func (c *call) enter() (h *holder.Holder, err error) {
+	if c.home != nil {
+		c.home.Refresh()
+	}
+	if c.Tx != nil {
+		return c.Tx.Holder(), c.Tx.Enter(&c.Call)
+	}
+	if h, err = unit.Enter(c.Ctx, &c.db.env, c.home, c.oneConn); err != nil || h.Owner() == nil {
+		c.home, c.Keep = nil, false
+	} else if c.WroteElsewhere = c.home.SpareWrote(); c.Keep {
+		c.stamp = c.home.Stamp(c.Start)
+	}
+	return h, err
+}
+
+// record tells the caches, the counters and the observers what the call has done. For a stream it runs twice: when the
 // first rows are handed out, and after the last.
-func (c *call) record(err error) {
-	l := c.lease
-	if l.status = l.conn.Status(); l.status.Unsent {
+func (c *call) record(r *values.Result, err error) {
+	if c.Published {
+		c.db.changes.Mark()
+	}
+	if c.home != nil {
+		c.recordInLease(r, err)
+	}
+	if c.Sent {
+		c.report(err)
+	}
+	if s := c.Stream; s != nil {
+		later := &call{
+			Call: holder.Call{Op: c.Op, Ctx: c.Ctx, Query: c.Query, Keep: c.Keep},
+			db:   c.db, home: c.home, ran: c.ran, cacheKey: slices.Clone(c.cacheKey), stamp: c.stamp,
+		}
+		s.Follow(&c.Call, func(out holder.Outcome, whole *values.Result, err error) {
+			later.Outcome = out
+			later.record(whole, err)
+		})
+	}
+}
+
+func (c *call) recordInLease(r *values.Result, err error) {
+	if c.Rescoped {
+		c.home.OutdateBefore(&c.stamp)
+	}
+	if c.Class&^(pool.Volatile|pool.LastWrite) != 0 || c.Published {
+		c.home.Outdate()
+	}
+	if c.Sent && c.Class.Has(pool.Write|pool.Doubt) {
+		c.home.Wrote(c.ran)
+	}
+	if c.Keep && c.Sent && c.Class == 0 && !c.InTx && r != nil && err == nil {
+		c.home.Remember(c.cacheKey, r, c.stamp)
+	}
+}
+
+func (db *DB) newCall(ctx context.Context, r route, op holder.Op, query string) *call {
+	c := db.calls.Get().(*call)
+	c.db, c.home, c.Op, c.Ctx, c.Tx, c.Query = db, r.home, op, ctx, r.tx, query
+	c.Yield, c.Keep = r.streaming, r.cache && op >= holder.First && op <= holder.Rows
+	return c
+}
+
+// recycle ends the life of the call and of any result that it has not given away.
+func (c *call) recycle() {
+	const keptValues, keptBytes = 4096, 4096
+	db, args, key, rows := c.db, c.argBuf, c.cacheKey, c.Result.Values
+	if cap(args) > keptValues || cap(rows) > keptValues || cap(key) > keptBytes {
 		return
 	}
-	c.class |= l.status.Seen
-	l.used, c.sent = true, true
-	l.state = l.state || c.class.Has(pool.State) && err == nil
-	l.doubt = l.doubt || c.class.Has(pool.Doubt) || c.class.Has(pool.State) && err != nil
-	if c.class.Has(pool.Write | pool.Doubt) {
-		l.wrote = true
-		cmp.Or(l.owner, l).spareWrote.Store(l.owner != nil)
-	}
-	c.invalidate(c.class, l.status.InTx)
+	clear(args)
+	clear(rows)
+	*c = call{argBuf: args[:0], cacheKey: key[:0]}
+	c.Result.Values = rows[:0]
+	db.calls.Put(c)
 }
 
-// conclude ends a statement that is done with the connection, and returns the error for the caller.
-func (c *call) conclude(err error) error {
-	l := c.lease
-	if c.setUpAfter && err == nil {
-		err = c.applySetupInTx()
-	}
-	c.record(err)
-	if l.wrapped {
-		err = cmp.Or(c.unwrap(err), err)
-	}
-	if !l.status.Unsent {
-		c.db.slots[l.status.Slot].statements.Add(1)
-		cmp.Or(c.home, l).count(c.query)
-	}
-	if l.anonymous && l.tx == nil && l.status.InTx && !l.status.Broken {
-		return cmp.Or(err, l.conn.Rollback(0), errLeftOpen)
-	}
+// do runs and recycles a call that has no result.
+func (c *call) do() error {
+	defer c.recycle()
+	_, err := c.run()
 	return err
 }
 
-// invalidate outdates the caches that a statement of this class may have made wrong. It runs after the statement, and a
-// read is stamped before it starts, so a read that overlaps a write is never served once the write has returned.
-func (c *call) invalidate(class pool.Class, uncommitted bool) {
-	if c.home != nil && class&^(pool.Volatile|pool.LastWrite) != 0 {
-		c.home.writes.Add(1)
+// exec runs and recycles a statement whose rows are not wanted.
+func (c *call) exec() (driver.Result, error) {
+	defer c.recycle()
+	if _, err := c.run(); err != nil {
+		return nil, err
 	}
-	if class.Has(pool.Boundary) || class.Has(pool.Write|pool.Doubt) && !uncommitted {
-		c.db.writes.Add(1)
-	}
+	return c.Affected, nil
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
-	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -14,12 +13,11 @@ import (
 	"github.com/dblease/dblease/pool"
 )
 
-// slot is one of the pool's places: who holds it, and its share of the totals, which no two holders then contend for.
-type slot struct {
-	holder                           atomic.Pointer[lease]
-	statements, cacheHits, handovers atomic.Uint64
-	held, idle                       atomic.Int64
-	_                                [80]byte // keeps neighbours on their own cache lines
+// counter is one slot's share of the totals, which no two holders then contend for.
+type counter struct {
+	statements, cacheHits atomic.Uint64
+	held, idle            atomic.Int64
+	_                     [96]byte // keeps neighbours on their own cache lines
 }
 
 // Stats is a snapshot of a DB. The fields that it adds to the pool's are totals since New.
@@ -48,16 +46,12 @@ func (t Totals) ServerTiming() string {
 
 // Totals returns what the lease in ctx has done, its spares included. With no lease they are zero.
 func (db *DB) Totals(ctx context.Context) Totals {
-	if l := db.route(ctx).home; l != nil {
-		return l.totals()
+	l := db.route(ctx).home
+	if l == nil {
+		return Totals{}
 	}
-	return Totals{}
-}
-
-func (l *lease) totals() Totals {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.activity.totals
+	t, hits := l.Totals()
+	return Totals{Statements: t.Statements, CacheHits: hits, Checkouts: t.Checkouts, Wait: t.Wait, InDatabase: t.InDatabase}
 }
 
 // Waiter describes a lease that waits for a connection.
@@ -68,13 +62,9 @@ type Waiter struct {
 
 // Waiters lists the leases that wait for a connection, longest first.
 func (db *DB) Waiters() []Waiter {
-	db.queue.mu.Lock()
-	waiting := maps.Clone(db.queue.waiting)
-	db.queue.mu.Unlock()
 	var waiters []Waiter
-	now := db.now()
-	for l, since := range waiting {
-		waiters = append(waiters, Waiter{l.describeName(), now - since})
+	for _, w := range db.lender.Waiters() {
+		waiters = append(waiters, Waiter{w.Holder.Name(), w.Waited})
 	}
 	slices.SortFunc(waiters, func(a, b Waiter) int { return cmp.Compare(b.Waited, a.Waited) })
 	return waiters
@@ -82,10 +72,9 @@ func (db *DB) Waiters() []Waiter {
 
 // LeaseStats returns a snapshot.
 func (db *DB) LeaseStats() Stats {
-	stats := Stats{Stats: db.pool.Stats()}
-	for i := range db.slots {
-		s := &db.slots[i]
-		stats.Checkouts += s.handovers.Load()
+	stats := Stats{Stats: db.lender.Stats()}
+	for i := range db.counters {
+		s := &db.counters[i]
 		stats.Statements += s.statements.Load()
 		stats.CacheHits += s.cacheHits.Load()
 		stats.HeldTime += time.Duration(s.held.Load())
@@ -96,7 +85,7 @@ func (db *DB) LeaseStats() Stats {
 
 // Stats describes the real pool in the terms of database/sql. SQL().Stats describes only the calls in flight.
 func (db *DB) Stats() sql.DBStats {
-	s := db.pool.Stats()
+	s := db.lender.Stats()
 	return sql.DBStats{
 		MaxOpenConnections: s.Size, OpenConnections: s.Open, InUse: s.InUse, Idle: max(s.Open-s.InUse, 0),
 		WaitCount: int64(s.Waits), WaitDuration: s.WaitTime,
@@ -104,34 +93,4 @@ func (db *DB) Stats() sql.DBStats {
 }
 
 // Holders lists the leases that hold a connection, longest held first.
-func (db *DB) Holders() []dberrors.Holder { return db.holdersWhere(func(*lease) bool { return true }) }
-
-func (db *DB) holdersWhere(keep func(*lease) bool) []dberrors.Holder {
-	var holders []dberrors.Holder
-	now := db.now()
-	for i := range db.slots {
-		if l := db.slots[i].holder.Load(); l != nil && keep(l) {
-			holders = append(holders, l.describe(now))
-		}
-	}
-	slices.SortFunc(holders, func(a, b dberrors.Holder) int { return cmp.Compare(b.Held, a.Held) })
-	return holders
-}
-
-func (l *lease) describe(now time.Duration) dberrors.Holder {
-	l.mu.Lock()
-	n, a := l.name, l.activity
-	l.mu.Unlock()
-	h := dberrors.Holder{Name: n.String(), Held: max(now-a.since, 0), InTx: a.inTx, LastSQL: l.db.info.Mask(a.lastSQL)}
-	if !a.running {
-		h.Idle = max(now-a.idleSince, 0)
-	}
-	return h
-}
-
-func (l *lease) describeName() string {
-	l.mu.Lock()
-	n := l.name
-	l.mu.Unlock()
-	return n.String()
-}
+func (db *DB) Holders() []dberrors.Holder { return db.lender.Holders(nil) }

@@ -82,7 +82,7 @@ func TestPromise11EveryWayOfWritingIsSeen(t *testing.T) {
 				})
 			},
 		} {
-			f.request(func(ctx context.Context) {
+			f.subtest(way, func(t *testing.T, ctx context.Context) {
 				require.True(t, f.cached(ctx, nameOf, 1))
 				write(ctx, way)
 				require.Equal(t, way, f.text(ctx, nameOf, 1))

@@ -24,7 +24,7 @@ import (
 
 func TestMain(m *testing.M) {
 	registerFunctions()
-	seedRapid()
+	testdb.SeedRapid()
 	goleak.VerifyTestMain(m)
 }
 
@@ -81,6 +81,16 @@ func (f *fixture) outside() *sqlx.DB {
 func (f *fixture) request(fn func(ctx context.Context)) {
 	f.Middleware(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { fn(r.Context()) })).
 		ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/test", nil))
+}
+
+// subtest runs fn as a named subtest, in a request. The fixture reports to that subtest meanwhile.
+func (f *fixture) subtest(name string, fn func(t *testing.T, ctx context.Context)) {
+	parent := f.t
+	defer func() { f.t = parent }()
+	parent.Run(name, func(t *testing.T) {
+		f.t = t
+		f.request(func(ctx context.Context) { fn(t, ctx) })
+	})
 }
 
 func (f *fixture) run(fn func(ctx context.Context)) {

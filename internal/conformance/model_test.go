@@ -3,7 +3,6 @@ package conformance
 import (
 	"context"
 	"database/sql"
-	"flag"
 	"fmt"
 	"strconv"
 	"sync"
@@ -22,13 +21,6 @@ import (
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/reqcache"
 )
-
-// seedRapid makes property tests repeat themselves, unless -rapid.seed says otherwise.
-func seedRapid() {
-	if err := flag.Set("rapid.seed", "1"); err != nil {
-		panic(err)
-	}
-}
 
 // step is a statement, or with a body a transaction.
 type step struct {

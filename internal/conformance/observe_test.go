@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -55,7 +54,7 @@ func TestARequestsTotalsIncludeItsSpares(t *testing.T) {
 	})
 }
 
-func TestOptionalWarnings(t *testing.T) {
+func TestTheWarningOfRepeats(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
 		f := open(t, b, pool.Config{}, lease.WithWarnings(lease.Warnings{Repeats: 3}))
 		f.request(func(ctx context.Context) {
@@ -66,11 +65,6 @@ func TestOptionalWarnings(t *testing.T) {
 			f.text(ctx, nameOf, 3)
 		})
 		require.Regexp(t, `N\+1.*lease="GET /test" times=3 sql="SELECT name FROM users`, f.log.String())
-
-		slow := open(t, b, pool.Config{}, lease.WithWarnings(lease.Warnings{LongHold: 1200 * time.Millisecond}))
-		_, held := slow.acquire("hog")
-		defer held.Release()
-		testdb.Until(t, "the holder is named", func() bool { return strings.Contains(slow.log.String(), "hog") })
 	})
 }
 

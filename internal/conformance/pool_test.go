@@ -31,7 +31,12 @@ func TestPromise14WaitersAreServedInOrder(t *testing.T) {
 
 		served := make(chan int, 8)
 		for i := range cap(served) {
-			go f.run(func(ctx context.Context) { f.text(ctx, count); served <- i })
+			go func() {
+				assert.NoError(t, f.Run(t.Context(), "waiter", func(ctx context.Context) error {
+					defer func() { served <- i }()
+					return f.try(ctx, count)
+				}))
+			}()
 			f.awaitWaiting(i + 1)
 		}
 		first.Release()
@@ -78,9 +83,10 @@ func TestPromise14EverySlotComesBack(t *testing.T) {
 			func(ctx context.Context) { f.Yield(ctx) },
 		}
 		var clients sync.WaitGroup
+		seed := testdb.Seed(t)
 		for client := range uint64(12) {
 			clients.Go(func() {
-				random := rand.New(rand.NewPCG(2, client))
+				random := rand.New(rand.NewPCG(seed, client))
 				for range 20 {
 					f.request(func(ctx context.Context) {
 						defer func() { assert.Contains(t, []any{nil, "boom"}, recover()) }()

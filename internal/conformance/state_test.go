@@ -44,17 +44,19 @@ func TestPromise07StateLastsForTheLeaseAndNoLonger(t *testing.T) {
 		}
 		f := open(t, b, pool.Config{Size: 1, OnConnect: []string{b.Pick("PRAGMA cache_size = 1234", "SET app.mark = '1234'")}})
 		for set, show := range cases {
-			clean := f.text(t.Context(), show)
-			err := f.try(t.Context(), set)
-			require.ErrorIs(t, err, dberrors.ErrNoLease, set)
-			require.Regexp(t, "Run.*OnConnect", err.Error())
-			f.request(func(ctx context.Context) {
-				f.text(ctx, show)
-				f.exec(ctx, set)
-				require.NotEqual(t, clean, f.text(ctx, show), set)
+			f.subtest(set, func(t *testing.T, _ context.Context) {
+				clean := f.text(t.Context(), show)
+				err := f.try(t.Context(), set)
+				require.ErrorIs(t, err, dberrors.ErrNoLease, set)
+				require.Regexp(t, "Run.*OnConnect", err.Error())
+				f.request(func(ctx context.Context) {
+					f.text(ctx, show)
+					f.exec(ctx, set)
+					require.NotEqual(t, clean, f.text(ctx, show), set)
+				})
+				require.Equal(t, clean, f.text(t.Context(), show), set)
+				require.Equal(t, "1234", f.text(t.Context(), f.getState()), "OnConnect runs after a reset")
 			})
-			require.Equal(t, clean, f.text(t.Context(), show), set)
-			require.Equal(t, "1234", f.text(t.Context(), f.getState()), "OnConnect runs after a reset")
 		}
 	})
 }
@@ -201,9 +203,10 @@ func TestTenantsNeverSeeEachOthersRows(t *testing.T) {
 		return err
 	}
 	var clients sync.WaitGroup
+	seed := testdb.Seed(t)
 	for client := range uint64(64) {
 		clients.Go(func() {
-			random := rand.New(rand.NewPCG(1, client))
+			random := rand.New(rand.NewPCG(seed, client))
 			for range 10 {
 				f.request(func(ctx context.Context) {
 					defer func() { assert.Contains(t, []any{nil, "boom"}, recover()) }()

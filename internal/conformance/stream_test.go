@@ -6,6 +6,8 @@ import (
 	"runtime"
 	"testing"
 
+	"github.com/jmoiron/sqlx"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
@@ -34,9 +36,16 @@ func TestPromise03GoroutinesTakeTurns(t *testing.T) {
 			group, groupCtx := errgroup.WithContext(ctx)
 			for range 8 {
 				group.Go(func() error {
-					rows := f.query(groupCtx, f.series(5000, 100))
-					require.Equal(t, 5000, drain(t, rows, 0))
-					return rows.Err()
+					var rows []struct {
+						I   int
+						Pad string
+					}
+					err := sqlx.SelectContext(groupCtx, f, &rows, f.series(5000, 100))
+					for i, row := range rows {
+						assert.Equal(t, i+1, row.I)
+					}
+					assert.Len(t, rows, 5000)
+					return err
 				})
 			}
 			require.NoError(t, group.Wait())
@@ -102,12 +111,14 @@ func TestPromise03AWriteIsDoneBeforeItsFirstRow(t *testing.T) {
 func TestPromise04AnOverlongStreamLendsASpare(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
 		f := open(t, b, pool.Config{Size: 2})
-		f.request(func(ctx context.Context) {
+		f.subtest("for a read", func(t *testing.T, ctx context.Context) {
 			rows := f.query(ctx, f.overlong())
 			require.True(t, f.cached(ctx, count))
 			require.ErrorIs(t, f.try(ctx, f.setState()), dberrors.ErrLeaseOccupied)
 			require.Equal(t, 3000, drain(t, rows, 0))
-
+		})
+		f.subtest("not in a transaction", func(t *testing.T, ctx context.Context) {
+			var rows *sql.Rows
 			f.tx(ctx, func(ctx context.Context) {
 				rows = f.query(ctx, f.overlong())
 				require.ErrorIs(t, f.try(ctx, count), dberrors.ErrLeaseOccupied)
@@ -115,9 +126,10 @@ func TestPromise04AnOverlongStreamLendsASpare(t *testing.T) {
 			})
 			require.Less(t, drain(t, rows, 0), 3000)
 			require.ErrorIs(t, rows.Err(), sql.ErrTxDone)
-
+		})
+		f.subtest("not with connection state", func(t *testing.T, ctx context.Context) {
 			f.exec(ctx, f.setState())
-			rows = f.query(ctx, f.overlong())
+			rows := f.query(ctx, f.overlong())
 			require.ErrorIs(t, f.try(ctx, count), dberrors.ErrLeaseOccupied)
 			require.NoError(t, rows.Close())
 			require.Equal(t, "1234", f.text(ctx, f.getState()), "abandoning a stream keeps the connection")

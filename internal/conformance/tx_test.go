@@ -119,7 +119,7 @@ func TestPromise16AllOrNothing(t *testing.T) {
 				require.ErrorIs(t, err, context.DeadlineExceeded)
 			},
 		} {
-			f.run(func(ctx context.Context) {
+			f.subtest(name, func(t *testing.T, ctx context.Context) {
 				cancellable, cancel := context.WithCancel(ctx)
 				defer cancel()
 				require.Error(t, f.InTx(cancellable, nil, func(ctx context.Context) error {
@@ -132,7 +132,7 @@ func TestPromise16AllOrNothing(t *testing.T) {
 				require.Equal(t, "3", f.text(ctx, count), name)
 			})
 		}
-		f.run(func(ctx context.Context) {
+		f.subtest("in a transaction from a BEGIN statement", func(t *testing.T, ctx context.Context) {
 			f.exec(ctx, "BEGIN")
 			require.Error(t, f.try(ctx, unasked))
 			require.Error(t, f.try(ctx, addUser, "after"))
@@ -170,5 +170,41 @@ func TestTwoTransactionsThatEachNeedASpare(t *testing.T) {
 		}
 		require.Positive(t, named)
 		require.Zero(t, f.inUse())
+	})
+}
+
+func TestAfterRollbackRunsExactlyWhenAfterCommitDoesNot(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{Size: 1})
+		f.MustExec("CREATE TABLE pets (owner INT REFERENCES users DEFERRABLE INITIALLY DEFERRED)")
+		var ran []string
+		watch := func(ctx context.Context) {
+			f.AfterCommit(ctx, func() { ran = append(ran, "commit") })
+			f.AfterRollback(ctx, func() { ran = append(ran, "rollback") })
+		}
+		nested := func(inner, outer error) func(context.Context) error {
+			return func(ctx context.Context) error {
+				_ = f.InTx(ctx, nil, func(ctx context.Context) error { watch(ctx); return inner })
+				return outer
+			}
+		}
+		for name, c := range map[string]struct {
+			fn   func(context.Context) error
+			want string
+		}{
+			"a commit":                   {func(ctx context.Context) error { watch(ctx); return nil }, "commit"},
+			"an error":                   {func(ctx context.Context) error { watch(ctx); return errUndo }, "rollback"},
+			"a panic":                    {func(ctx context.Context) error { watch(ctx); panic("boom") }, "rollback"},
+			"a commit that fails":        {func(ctx context.Context) error { watch(ctx); return f.try(ctx, "INSERT INTO pets VALUES (9)") }, "rollback"},
+			"a savepoint that fails":     {nested(errUndo, nil), "rollback"},
+			"a savepoint that is undone": {nested(nil, errUndo), "rollback"},
+			"a savepoint that is kept":   {nested(nil, nil), "commit"},
+		} {
+			f.subtest(name, func(t *testing.T, ctx context.Context) {
+				ran = nil
+				defer func() { _ = recover(); require.Equal(t, []string{c.want}, ran) }()
+				_ = f.InTx(ctx, nil, c.fn)
+			})
+		}
 	})
 }

@@ -24,7 +24,8 @@ type repeated struct{ error }
 
 func (r repeated) Unwrap() error { return r.error }
 
-func (b *backoff) admit() error {
+// holdBack returns the last failure, unless it is time for another attempt.
+func (b *backoff) holdBack() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.err == nil {

@@ -26,7 +26,7 @@ func (f *fixture) requireUnbroken() int {
 
 func TestSIGKILLDuringWrites(t *testing.T) {
 	t.Parallel()
-	url, random := testdb.SQLite.URL(t), rand.New(rand.NewPCG(1, 2))
+	url, random := testdb.SQLite.URL(t), rand.New(rand.NewPCG(testdb.Seed(t), 2))
 	require.NoError(t, open(t, pool.Config{URL: url}).Close())
 	for range soak(5, 200) {
 		c, length := together(t, 1, "write until killed", url)[0], 10+random.IntN(600)

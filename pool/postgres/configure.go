@@ -2,7 +2,6 @@ package postgres
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"time"
@@ -13,31 +12,8 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
-const (
-	// minPatience is the least time that the server gets to answer, however short the pool's timeout.
-	minPatience = 500 * time.Millisecond
-
-	sessionKey = "dblease"
-)
-
-// session is what stays with a physical connection from one checkout to the next.
-type session struct {
-	schema   uint64 // the pool's count when its statements were prepared
-	lastUsed time.Time
-	writable bool // as the server reported once the connection was set up
-	unacked  bool // the server has given up waiting for a standby to confirm a commit
-	cancels  canceller
-}
-
-// sessionOf returns the connection's session. It is made on first use, which may be while pgx is still connecting.
-func sessionOf(pg *pgconn.PgConn) *session {
-	s, _ := pg.CustomData()[sessionKey].(*session)
-	if s == nil {
-		s = &session{cancels: canceller{conn: pg}}
-		pg.CustomData()[sessionKey] = s
-	}
-	return s
-}
+// minPatience is the least time that the server gets to answer, however short the pool's timeout.
+const minPatience = 500 * time.Millisecond
 
 // ownAcquire marks the contexts with which this package, and not a user of Pgx, takes a connection.
 type ownAcquire struct{ context.Context }
@@ -90,7 +66,7 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 		}
 	}
 	config.BeforeConnect = func(ctx context.Context, cc *pgx.ConnConfig) error {
-		if err := p.backoff.admit(); err != nil || beforeConnect == nil {
+		if err := p.backoff.holdBack(); err != nil || beforeConnect == nil {
 			return err
 		}
 		return beforeConnect(ctx, cc)
@@ -130,39 +106,4 @@ func (p *Pool) setUp(ctx context.Context, conn *pgx.Conn) error {
 		}
 	}
 	return nil
-}
-
-// attach puts a physical connection in the slot.
-func (c *conn) attach(ctx context.Context, limit time.Duration) error {
-	p := c.pool
-	bounded, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	held, err := p.pgx.Acquire(ownAcquire{bounded})
-	switch {
-	case err == nil:
-		c.checkout = checkout{held: held, pgx: held.Conn()}
-		c.session = sessionOf(c.pgx.PgConn())
-		return nil
-	case ctx.Err() != nil:
-		return ctx.Err()
-	case errors.Is(err, context.DeadlineExceeded) && p.takenByOthers():
-		return p.gate.Timeout()
-	}
-	if again, ok := errors.AsType[repeated](err); ok {
-		return again.error
-	}
-	err = connectError(err)
-	p.backoff.fail(err)
-	return err
-}
-
-// takenByOthers reports whether users of Pgx hold the connections that the gate has promised.
-func (p *Pool) takenByOthers() bool {
-	stat := p.pgx.Stat()
-	return stat.AcquiredConns() == stat.MaxConns() && stat.AcquiredConns() > 0
-}
-
-func (c *conn) detach() {
-	c.held.Release()
-	c.checkout = checkout{}
 }

@@ -1,9 +1,11 @@
-package lease
+package unit
 
 import (
 	"net/http"
 	"net/url"
 	"strings"
+
+	"github.com/dblease/dblease/lease/internal/holder"
 )
 
 // name holds the parts of a lease's name, which is put together only when someone asks.
@@ -13,15 +15,6 @@ type name struct {
 	// request is where a router will put the pattern. Only the request's own code reads it, since any other goroutine
 	// would race with the router.
 	request *http.Request
-}
-
-func named(text string) name { return name{set: text} }
-
-// resolved returns the name with its request's pattern, and without the request.
-func (n name) resolved() name {
-	n.refresh()
-	n.request = nil
-	return n
 }
 
 func (n *name) refresh() {
@@ -42,7 +35,7 @@ func (n name) String() string {
 	case n.method != "":
 		return n.method + " " + (&url.URL{Path: n.path[:min(len(n.path), longestPath)]}).EscapedPath()
 	}
-	return "(no lease)"
+	return holder.NoLease
 }
 
 // label is the name, if that comes from a set which no client can grow.
@@ -56,4 +49,37 @@ func (n name) label() string {
 		n.method = "OTHER"
 	}
 	return n.String()
+}
+
+// Name returns the lease's name, for errors and logs.
+func (l *Lease) Name() string { return l.copyName().String() }
+
+// Label returns the lease's name if that is fit for a metric, and otherwise "".
+func (l *Lease) Label() string { return l.copyName().label() }
+
+func (l *Lease) copyName() name {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.name
+}
+
+// SetName gives the lease a name of the user's choosing.
+func (l *Lease) SetName(text string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.name.set = text
+}
+
+// Follow names the lease after a request.
+func (l *Lease) Follow(r *http.Request) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.name.request, l.name.method, l.name.path = r, r.Method, r.URL.Path
+}
+
+// Refresh reads the request's pattern again. Only the request's own code may call it.
+func (l *Lease) Refresh() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.name.refresh()
 }

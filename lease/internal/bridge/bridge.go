@@ -1,0 +1,134 @@
+// Package bridge is a database/sql driver whose connections own nothing. Each call goes to a [Session].
+//
+// It guarantees that a session is told when database/sql starts and stops using it, and that no panic crosses
+// database/sql, which would be left holding its locks.
+package bridge
+
+import (
+	"context"
+	"database/sql"
+	"database/sql/driver"
+	"fmt"
+	"log/slog"
+	"runtime/debug"
+)
+
+// Core is what the bridge leads to. Goroutines share it.
+type Core interface {
+	NewSession() Session
+	Convert(arg any) (any, error)
+	Logger() *slog.Logger
+	Close() error
+}
+
+// Session is what database/sql borrows for one call, one transaction or one sql.Conn; a driver cannot tell which. Its
+// calls are serialised, and come between a Start and a Stop.
+type Session interface {
+	Start(ctx context.Context)
+	Exec(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error)
+	Query(ctx context.Context, query string, args []driver.NamedValue) (Cursor, error)
+	Check(ctx context.Context, query string) error
+	Begin(ctx context.Context, opts sql.TxOptions) error
+	End(commit bool) error
+	Stop()
+}
+
+// Open returns a sql.DB over core. Closing it closes core.
+func Open(core Core) *sql.DB {
+	const idleConns = 1024 // they cost only memory
+	db := sql.OpenDB(&connector{core: core})
+	db.SetMaxIdleConns(idleConns)
+	return db
+}
+
+// SessionOf returns the session behind the value that sql.Conn's Raw passes.
+func SessionOf(driverConn any) Session { return driverConn.(*conn).session }
+
+type connector struct {
+	core     Core
+	prepared preparedSet
+}
+
+func (c *connector) Connect(ctx context.Context) (driver.Conn, error) {
+	v := &conn{c, c.core.NewSession()}
+	return v, v.ResetSession(ctx)
+}
+
+func (c *connector) Driver() driver.Driver            { return c }
+func (c *connector) Open(string) (driver.Conn, error) { return c.Connect(context.Background()) }
+func (c *connector) Close() error                     { return c.core.Close() }
+
+// contain turns a panic in the user's code into an error. Otherwise the caller's own deferred Rollback or Close would
+// wait for ever on a lock of database/sql.
+func (c *connector) contain(err *error) {
+	cause := recover()
+	if cause == nil {
+		return
+	}
+	*err = fmt.Errorf("dblease: code that database/sql had called panicked: %v", cause)
+	defer func() { _ = recover() }() // it may have been the logger
+	c.core.Logger().Error("dblease: a panic under database/sql was returned as an error", "stack", string(debug.Stack()))
+}
+
+type conn struct {
+	connector *connector
+	session   Session
+}
+
+func (c *conn) ResetSession(ctx context.Context) error {
+	c.session.Start(ctx)
+	return nil
+}
+
+func (c *conn) IsValid() bool { return c.Close() == nil }
+
+func (c *conn) Close() (err error) {
+	defer c.connector.contain(&err)
+	c.session.Stop()
+	return nil
+}
+
+func (c *conn) CheckNamedValue(arg *driver.NamedValue) (err error) {
+	defer c.connector.contain(&err)
+	arg.Value, err = c.connector.core.Convert(arg.Value)
+	return err
+}
+
+func (c *conn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (_ driver.Result, err error) {
+	defer c.connector.contain(&err)
+	return c.session.Exec(ctx, query, args)
+}
+
+func (c *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (_ driver.Rows, err error) {
+	defer c.connector.contain(&err)
+	if again, ok := ctx.(replay); ok {
+		return newRows(c.connector, again.cursor), nil
+	}
+	cursor, err := c.session.Query(ctx, query, args)
+	if err != nil {
+		return nil, err
+	}
+	return newRows(c.connector, cursor), nil
+}
+
+func (c *conn) Ping(ctx context.Context) error {
+	_, err := c.ExecContext(ctx, "-- ping", nil) // a query would take a transaction's snapshot
+	return err
+}
+
+func (c *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (_ driver.Tx, err error) {
+	defer c.connector.contain(&err)
+	return (*tx)(c), c.session.Begin(ctx, sql.TxOptions{Isolation: sql.IsolationLevel(opts.Isolation), ReadOnly: opts.ReadOnly})
+}
+
+func (c *conn) Begin() (driver.Tx, error) { return nil, errNoContext }
+
+type tx conn
+
+func (t *tx) Commit() error   { return t.end(true) }
+func (t *tx) Rollback() error { return t.end(false) }
+
+func (t *tx) end(commit bool) (err error) {
+	defer t.connector.contain(&err)
+	return t.session.End(commit)
+}

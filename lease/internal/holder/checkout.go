@@ -1,0 +1,122 @@
+package holder
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"time"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/lease/internal/scoping"
+	"github.com/dblease/dblease/pool"
+)
+
+var errConnectionLost = fmt.Errorf("%w: its connection was lost, and with it a transaction or connection state",
+	dberrors.ErrLeaseEnded)
+
+// checkout is a connection and what has happened on it. It starts afresh with each connection.
+type checkout struct {
+	scoping.Session
+	status  pool.Status // as of the last call on the connection
+	marks   Pins        // State and Doubt, which last until a reset
+	history history
+	wrapped bool        // the open transaction exists only to carry the tenant's setup
+	watch   *time.Timer // for LongHold
+}
+
+type history uint8
+
+const (
+	unused history = iota
+	used
+	written
+)
+
+// Connect takes a connection now, unless the holder has one.
+func (h *Holder) Connect(ctx context.Context) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if err := h.take(ctx); err == ErrEnded {
+		return sql.ErrTxDone // only a transaction's holder can have ended under a reference to its lease
+	} else if err != nil {
+		return err
+	}
+	defer h.Leave()
+	if h.Conn != nil {
+		return nil
+	}
+	return h.checkOut(ctx, h.now())
+}
+
+// connect makes sure that the holder has a live connection. A dead one is replaced, in what is left of the pool's
+// Timeout since began.
+func (h *Holder) connect(ctx context.Context, began time.Duration) error {
+	const leastWait = 500 * time.Millisecond
+	switch {
+	case h.Conn == nil:
+		return h.checkOut(ctx, began)
+	case !h.status.Broken:
+		return nil
+	case h.reliesOnConn(h.findPins() | h.Pins()&Acquire):
+		return errConnectionLost
+	}
+	h.release(false)
+	now := h.now()
+	bounded, cancel := context.WithTimeout(ctx, max(began+h.env.Lender.Config().Timeout-now, leastWait))
+	defer cancel()
+	err := h.checkOut(bounded, now)
+	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+		return fmt.Errorf("%w: a connection was lost, and no other came in time", dberrors.ErrUnavailable)
+	}
+	return err
+}
+
+func (h *Holder) checkOut(ctx context.Context, since time.Duration) error {
+	conn, err := h.env.Lender.Checkout(ctx, &h.ticket, since)
+	now := h.now()
+	if err == nil {
+		h.Conn, h.status = conn, conn.Status()
+		h.slot.Store(int32(h.status.Slot))
+		if h.env.LongHold > 0 {
+			h.watch = time.AfterFunc(h.env.LongHold, func() { h.env.Listener.HeldLong(h) })
+		}
+	}
+	h.noteCheckout(now-since, now, err == nil)
+	h.env.Listener.CheckedOut(ctx, h, now-since, err)
+	return err
+}
+
+// release gives any connection back. early is for [lender.Lender.Return].
+func (h *Holder) release(early bool) {
+	conn, slot, dirty := h.Conn, h.status.Slot, h.marks != 0 || !h.Serves("")
+	if conn == nil {
+		return
+	}
+	if h.watch != nil {
+		h.watch.Stop()
+	}
+	h.checkout = checkout{}
+	defer h.env.Lender.Return(conn, slot, dirty, early)
+	held, idle := h.noteRelease()
+	h.env.Listener.Released(h, held, idle)
+}
+
+// switchKey brings the connection to the call's tenant.
+func (h *Holder) switchKey(c *Call) error {
+	switch {
+	case c.Tx != nil, h.Serves(c.Key), c.Key == "" && h.status.InTx:
+		return nil
+	case h.status.InTx:
+		return scoping.ErrKeyInTx
+	}
+	dirty := h.marks != 0 || !h.Serves("")
+	err := h.env.Scoping.Switch(c.Ctx, &h.Session, c.Key, h.marks.Has(State), h.marks != 0)
+	if err == nil && dirty {
+		h.marks, h.history, c.Rescoped = 0, unused, true
+	}
+	return err
+}
+
+func (h *Holder) now() time.Duration { return h.env.Lender.Now() }

@@ -1,0 +1,154 @@
+package holder
+
+import (
+	"cmp"
+	"database/sql"
+	"fmt"
+	"math"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/lease/internal/values"
+	"github.com/dblease/dblease/pool"
+)
+
+var (
+	errStateVanishes = fmt.Errorf("%w: it only sets connection state, which would be gone before the next "+
+		"statement. Send it inside Run, or put it in Config.OnConnect", dberrors.ErrNoLease)
+	errLeftOpen = fmt.Errorf("%w: it left a transaction open, which has been rolled back. Send it inside Run, or "+
+		"use InTx", dberrors.ErrNoLease)
+	errStateOnSpare = fmt.Errorf("%w by a transaction or an unread result, and connection state set on a spare "+
+		"would be lost", dberrors.ErrLeaseOccupied)
+	errLastWrite = fmt.Errorf("%w that still holds the connection on which it last wrote, since it asks about that "+
+		"write. Use RETURNING or the write's Result, or run both in InTx", dberrors.ErrNoLease)
+)
+
+// statement finds out what the call's statement is, and runs it.
+func (h *Holder) statement(c *Call) (err error) {
+	if err := h.classify(c); err != nil {
+		return err
+	}
+	// Where only a transaction can carry the tenant's setup, a lone statement gets one. A BEGIN statement makes its own,
+	// and its options must come before the setup's queries.
+	needsTx := !h.status.InTx && h.env.Scoping.NeedsTx(&h.Session)
+	begins := c.Class == pool.Boundary|pool.NeedsLease
+	if needsTx && !begins {
+		if err := h.wrap(c); err != nil {
+			return err
+		}
+	}
+	switch c.Op {
+	case Exec:
+		c.Affected, err = h.Conn.Exec(c.Ctx, c.Query, c.Args)
+	case Raw:
+		err = h.Conn.Raw(c.Ctx, c.Fn)
+	default:
+		if err = h.query(c); c.Stream != nil {
+			h.note(c, nil)
+			return nil
+		}
+	}
+	failure := cmp.Or(err, c.Result.Failure())
+	if needsTx && begins && failure == nil {
+		err = h.env.Scoping.Begun(c.Ctx, &h.Session)
+		failure = err
+	}
+	if final := h.conclude(c, failure); err != nil || final != failure || c.Result.Rows == 0 || c.Class.Has(pool.Write) {
+		return final
+	}
+	return nil // the rows before any failure come first
+}
+
+// classify refuses a statement that would not mean here what its author meant.
+func (h *Holder) classify(c *Call) (err error) {
+	fleeting := h.role != Leased && c.Tx == nil // nothing that follows will run on this connection
+	if c.Op == Raw {
+		if fleeting && h.role == Spare {
+			return errStateOnSpare
+		}
+		c.Class = pool.Write | pool.State | pool.Boundary
+		return nil
+	}
+	c.Class, err = h.Conn.Classify(c.Ctx, c.Query)
+	switch err = cmp.Or(err, h.env.Scoping.Allow(c.Class)); {
+	case err != nil:
+		return err
+	case c.Class.Has(pool.State|pool.NeedsLease) && fleeting && h.role == Spare:
+		return errStateOnSpare
+	case c.Class.Has(pool.NeedsLease) && fleeting:
+		return errStateVanishes
+	case c.Class.Has(pool.LastWrite) && (h.history != written || c.WroteElsewhere && c.Tx == nil):
+		return errLastWrite
+	}
+	return nil
+}
+
+func (h *Holder) wrap(c *Call) error {
+	if err := h.Conn.Begin(c.Ctx, 0, sql.TxOptions{}); err != nil {
+		return err
+	}
+	err := h.env.Scoping.Begun(c.Ctx, &h.Session)
+	// A script with boundaries takes the transaction over. Raw is classed as a boundary only in case it is one.
+	h.wrapped = err == nil && (!c.Class.Has(pool.Boundary) || c.Op == Raw)
+	return err
+}
+
+// query reads as much of the result as the call wants now.
+func (h *Holder) query(c *Call) error {
+	r := &c.Result
+	clear(r.Values) // of an attempt on a connection that died
+	*r = values.Result{Values: r.Values[:0]}
+	src, err := h.Conn.Query(c.Ctx, c.Query, c.Args)
+	if err != nil {
+		return err
+	}
+	if r.Columns = src.Columns(); c.Op == All || c.Class.Has(pool.Write) {
+		r.Fill(src, math.MaxInt)
+	}
+	switch r.FillAhead(src, c.Keep); {
+	case r.Done:
+	case c.Op == Rows:
+		h.startStream(c, src)
+	default:
+		r.SkipRest(src, func() bool { return true })
+	}
+	return nil
+}
+
+// note records what the statement may have done to the connection and the data, and reports whether it was sent. For a
+// stream it runs twice: when the first rows are handed out, and after the last.
+func (h *Holder) note(c *Call, err error) bool {
+	if h.status = h.Conn.Status(); h.status.Unsent {
+		return false
+	}
+	c.Class |= h.status.Seen
+	if c.Class.Has(pool.State) && err == nil {
+		h.marks |= State
+	} else if c.Class.Has(pool.State | pool.Doubt) {
+		h.marks |= Doubt
+	}
+	if h.history = max(h.history, used); c.Class.Has(pool.Write | pool.Doubt) {
+		h.history = written
+	}
+	c.InTx = h.status.InTx
+	c.Published = c.Published || c.Class.Has(pool.Boundary) || c.Class.Has(pool.Write|pool.Doubt) && !c.InTx
+	return true
+}
+
+// conclude ends a statement that is done with the connection, and returns the error for the caller.
+func (h *Holder) conclude(c *Call, err error) error {
+	c.Sent = h.note(c, err)
+	if h.wrapped {
+		if h.wrapped = false; err == nil {
+			err = h.Conn.Commit(c.Ctx, 0)
+		} else {
+			_ = h.Conn.Rollback(0) // err says why
+		}
+		h.status, c.InTx = h.Conn.Status(), false
+		c.Published = c.Published || c.Class.Has(pool.Write|pool.Doubt)
+	}
+	if h.role != Leased && h.tx == nil && h.status.InTx && !h.status.Broken {
+		err = cmp.Or(err, h.Conn.Rollback(0), errLeftOpen)
+		h.status = h.Conn.Status()
+	}
+	return err
+}

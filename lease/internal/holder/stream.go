@@ -1,0 +1,181 @@
+package holder
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/lease/internal/values"
+	"github.com/dblease/dblease/pool"
+)
+
+const (
+	bufferLimit = 16 << 20        // bytes of a stream read to make way for another statement
+	skipLimit   = 2 * time.Second // spent on rows that nobody wants, in case a failure follows them
+)
+
+// ErrRowsEnded is what rows give once their lease has ended.
+var ErrRowsEnded = fmt.Errorf("%w, and these rows were closed with it", dberrors.ErrLeaseEnded)
+
+// Stream is the part of a result that was not read ahead. It occupies the connection until its last row has been read,
+// by its reader or by someone who needs the connection.
+type Stream struct {
+	holder *Holder
+	ctx    context.Context
+
+	// These belong to whoever has the turn.
+	call    Call
+	src     pool.Rows
+	size    int            // of all rows so far
+	whole   *values.Result // those rows, while the call would like to keep them and they are few
+	onEnded func(out Outcome, whole *values.Result, err error)
+
+	mu       sync.Mutex       // guards the fields below
+	chunks   []*values.Result // read from the connection, and not yet by the reader
+	buffered int
+	finished bool // the last chunk has been queued
+}
+
+func (h *Holder) startStream(c *Call, src pool.Rows) {
+	s := &Stream{holder: h, ctx: c.Ctx, src: src}
+	if c.Keep {
+		s.whole = &values.Result{Columns: c.Result.Columns, Done: true}
+	}
+	s.add(&c.Result)
+	h.stream, c.Stream = s, s
+}
+
+// Follow must be called in the turn in which the stream began. fn is called when the statement ends, with the whole
+// result if that was asked for and is small.
+func (s *Stream) Follow(c *Call, fn func(out Outcome, whole *values.Result, err error)) {
+	s.call = Call{Op: c.Op, Ctx: c.Ctx, Tx: c.Tx, Query: c.Query, Yield: c.Yield, Outcome: c.Outcome}
+	s.call.Rescoped, s.onEnded = false, fn
+}
+
+// short reports whether the stream is one only because reading further ahead could have taken long.
+func (s *Stream) short() bool { return s.size < values.ReadAhead }
+
+func (s *Stream) add(r *values.Result) {
+	if s.size += r.Size; !s.short() || r.Partial {
+		s.whole = nil
+	} else if w := s.whole; w != nil {
+		w.Values, w.Rows, w.Size, r.Shared = append(w.Values, r.Values...), w.Rows+r.Rows, w.Size+r.Size, true
+	}
+}
+
+// Next returns the next chunk. The last one is Done.
+func (s *Stream) Next() *values.Result {
+	if r := s.pop(); r != nil {
+		return r
+	}
+	if err := s.holder.take(s.ctx); err == ErrEnded {
+		return cmp.Or(s.pop(), &values.Result{Done: true, Err: ErrRowsEnded})
+	} else if err != nil {
+		return &values.Result{Done: true, Err: err}
+	}
+	defer s.holder.Leave()
+	if r := s.pop(); r != nil {
+		return r
+	}
+	s.advance(func(r *values.Result) {
+		r.Fill(s.src, 1)
+		r.FillAhead(s.src, false)
+	})
+	return s.pop()
+}
+
+func (s *Stream) pop() *values.Result {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.chunks) == 0 {
+		return nil
+	}
+	r := s.chunks[0]
+	s.chunks, s.buffered = slices.Delete(s.chunks, 0, 1), s.buffered-r.Size
+	return r
+}
+
+// advance lets read fill one chunk, and queues it. The caller has the turn.
+func (s *Stream) advance(read func(*values.Result)) {
+	h, c, r := s.holder, &s.call, &values.Result{Columns: s.src.Columns()}
+	c.Start = h.now()
+	h.startWork(c)
+	read(r)
+	if s.add(r); r.Done {
+		h.stream = nil
+		failure := cmp.Or(r.CloseErr, r.Err)
+		if err := h.conclude(c, failure); err != failure {
+			r.Err, r.CloseErr = err, err
+		}
+	}
+	if h.stopWork(c); r.Done {
+		s.onEnded(c.Outcome, s.whole, r.Failure())
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.chunks, s.buffered, s.finished = append(s.chunks, r), s.buffered+r.Size, r.Done
+}
+
+// Close abandons the rest of the stream. With patient, it waits a while to hear of a failure there.
+func (s *Stream) Close(patient bool) error {
+	s.mu.Lock()
+	finished := s.finished
+	s.mu.Unlock()
+	if h := s.holder; !finished && h.take(context.Background()) == nil {
+		defer h.Leave()
+		if h.stream == s {
+			deadline := h.now() + skipLimit
+			s.advance(func(r *values.Result) { r.SkipRest(s.src, func() bool { return patient && h.now() < deadline }) })
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if n := len(s.chunks); n > 0 {
+		return s.chunks[n-1].CloseErr
+	}
+	return nil
+}
+
+// buffer reads a chunk that the reader has not asked for, cut short if ctx ends.
+func (s *Stream) buffer(ctx context.Context) {
+	s.advance(func(r *values.Result) {
+		for !r.Done && r.Size < values.ReadAhead && ctx.Err() == nil {
+			r.Fill(s.src, r.Size+1)
+		}
+	})
+}
+
+func (s *Stream) full() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.buffered >= bufferLimit
+}
+
+// bufferStream frees the connection of any stream, unless more than bufferLimit of it is left. The caller has the turn.
+func (h *Holder) bufferStream(ctx context.Context) error {
+	for h.stream != nil && !h.stream.full() {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		h.stream.buffer(ctx)
+	}
+	return nil
+}
+
+// finishShort reads a short stream as far as the read-ahead would have. The caller has the turn.
+func (h *Holder) finishShort(ctx context.Context) {
+	if h.stream != nil && h.stream.short() {
+		h.stream.buffer(ctx)
+	}
+}
+
+// cutStream ends any stream early. Its reader meets reason where the rest would have been. The caller has the turn.
+func (h *Holder) cutStream(reason error, abort bool) {
+	if s := h.stream; s != nil {
+		s.advance(func(r *values.Result) { r.Done, r.Partial, r.Err, r.CloseErr = true, true, reason, s.src.Close(abort) })
+	}
+}

@@ -1,0 +1,171 @@
+// Package lender shares out the slots of one pool: it knows who holds them, who waits, and who is next.
+//
+// It guarantees that at most Size holders have a connection, that no slot stays free while anyone waits, and that every
+// wait ends: with a connection, with its context, at the pool's Timeout, or at Close. It knows no SQL.
+package lender
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/pool"
+)
+
+// Holder is what the lender needs of those that it lends to. None of these methods may wait for a statement.
+type Holder interface {
+	Name() string
+	Describe() dberrors.Holder
+	// Idle reports since when the connection has been unused, if nothing keeps it from leaving.
+	Idle() (since time.Duration, free bool)
+	// Reclaim gives the connection back if it is still free and idle since then, and reports whether it did.
+	Reclaim(since time.Duration) bool
+	// Loosen starts to remove any hold on the connection that exists only to save its caller time.
+	Loosen()
+}
+
+// Ticket is one holder's place with the lender. The holder fills it in once.
+type Ticket struct {
+	Holder Holder
+	// Urgent marks a caller that may be the code of some holder, which will not let go until the caller is served.
+	Urgent bool
+}
+
+// Lender lends the connections of a pool. Goroutines may share it.
+type Lender struct {
+	// Fixed once New returns.
+	pool  pool.Pool
+	cfg   pool.Config
+	epoch time.Time
+	slots []slot
+
+	// A waiter raises waiting and then looks at free; a holder raises free and then looks at waiting. So one of the two
+	// always sees the other.
+	free    atomic.Int32 // slots that nobody has been granted
+	waiting atomic.Int32 // waiters, plus one once the lender is closed
+	urgent  atomic.Int32 // those of them with an urgent ticket
+	waiters sync.Pool    // of *waiter
+
+	mu sync.Mutex // guards queue, and the waiters in it
+	queue
+}
+
+type slot struct {
+	ticket atomic.Pointer[Ticket]
+	_      [120]byte // keeps neighbours on their own cache lines
+}
+
+// New returns a lender whose clock starts at epoch.
+func New(p pool.Pool, epoch time.Time) *Lender {
+	cfg := p.Info().Config
+	l := &Lender{pool: p, cfg: cfg, epoch: epoch, slots: make([]slot, cfg.Size)}
+	l.free.Store(int32(cfg.Size))
+	l.waiters.New = func() any { return &waiter{answer: make(chan error, 1)} }
+	return l
+}
+
+// Now reads the monotonic clock, at half the cost of time.Now.
+func (l *Lender) Now() time.Duration { return time.Since(l.epoch) }
+
+// Config returns the pool's configuration.
+func (l *Lender) Config() *pool.Config { return &l.cfg }
+
+// Checkout waits for a connection. The caller has been asking since the given reading of the clock.
+func (l *Lender) Checkout(ctx context.Context, t *Ticket, since time.Duration) (conn pool.Conn, err error) {
+	if l.waiting.Load() != 0 || !l.takeSlot() {
+		if err := l.wait(ctx, t, since); err != nil {
+			return nil, l.explain(err, since)
+		}
+	}
+	defer func() { // also when a hook panics
+		if conn == nil {
+			l.freeSlot(false)
+		}
+	}()
+	if conn, err = l.pool.TryAcquire(ctx); conn == nil && err == nil {
+		conn, err = l.pool.Acquire(ctx) // someone uses the pool directly
+	}
+	if err != nil {
+		return nil, l.explain(err, since)
+	}
+	l.slots[conn.Status().Slot].ticket.Store(t)
+	return conn, nil
+}
+
+func (l *Lender) takeSlot() bool {
+	for free := l.free.Load(); free > 0; free = l.free.Load() {
+		if l.free.CompareAndSwap(free, free-1) {
+			return true
+		}
+	}
+	return false
+}
+
+// Return gives a connection back. With early, it leaves a lease that is not done, for the sake of an urgent waiter.
+func (l *Lender) Return(conn pool.Conn, slot int, dirty, early bool) {
+	l.slots[slot].ticket.Store(nil)
+	defer l.freeSlot(early) // also when a hook panics
+	conn.Release(dirty)
+}
+
+func (l *Lender) freeSlot(early bool) {
+	if early && l.grantUrgent() {
+		return
+	}
+	if l.free.Add(1); l.waiting.Load() == 0 {
+		return
+	}
+	l.mu.Lock()
+	woke := l.dispatchLocked()
+	l.mu.Unlock()
+	if woke {
+		// Let the waiter use the slot now. Otherwise it lies idle until this goroutine blocks, most likely in this very
+		// queue, and a queue once formed never drains.
+		runtime.Gosched()
+	}
+}
+
+// Wanted reports whether an urgent caller waits, so that an unpinned connection must come back between statements.
+func (l *Lender) Wanted() bool { return l.urgent.Load() > 0 }
+
+func (l *Lender) explain(err error, since time.Duration) error {
+	if timeout, ok := errors.AsType[*dberrors.ConnectionTimeout](err); ok {
+		timeout.Waited, timeout.Holders = l.Now()-since, l.Holders(nil)
+	}
+	return err
+}
+
+// HolderOf returns the holder of a slot, or nil.
+func (l *Lender) HolderOf(slot int) Holder {
+	if t := l.slots[slot].ticket.Load(); t != nil {
+		return t.Holder
+	}
+	return nil
+}
+
+// Holders describes all holders but the given one, longest held first.
+func (l *Lender) Holders(except Holder) (holders []dberrors.Holder) {
+	for slot := range l.slots {
+		if h := l.HolderOf(slot); h != nil && h != except {
+			holders = append(holders, h.Describe())
+		}
+	}
+	slices.SortFunc(holders, func(a, b dberrors.Holder) int { return cmp.Compare(b.Held, a.Held) })
+	return holders
+}
+
+// Stats returns the pool's figures, with the lender's own queue added.
+func (l *Lender) Stats() pool.Stats {
+	s := l.pool.Stats()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	s.Waiting, s.Waits = s.Waiting+l.totals.Waiting, s.Waits+l.totals.Waits
+	s.Timeouts, s.WaitTime = s.Timeouts+l.totals.Timeouts, s.WaitTime+l.totals.WaitTime
+	return s
+}

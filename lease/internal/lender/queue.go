@@ -1,0 +1,183 @@
+package lender
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/pool"
+)
+
+// queue holds the waiters, in the order in which they will be served.
+type queue struct {
+	head, tail *waiter
+	timer      *time.Timer // runs sweep for as long as anyone waits
+	armed      bool
+	closed     bool
+	totals     pool.Stats
+}
+
+// waiter is a caller in the queue. It belongs to the lender until it has been answered.
+type waiter struct {
+	prev, next *waiter
+	ticket     *Ticket // nil once it has left the queue
+	since      time.Duration
+	answer     chan error // nil grants a slot
+}
+
+// wait returns nil once the caller has been granted a slot.
+func (l *Lender) wait(ctx context.Context, t *Ticket, since time.Duration) error {
+	w := l.waiters.Get().(*waiter)
+	defer l.waiters.Put(w)
+	w.ticket, w.since = t, since
+	if l.enqueue(w) && t.Urgent {
+		l.reclaimIdlest(0)
+	}
+	if l.cfg.Timeout <= 0 {
+		l.withdraw(w, func() error { return l.refuseLocked() })
+	}
+	select {
+	case err := <-w.answer:
+		return err
+	case <-ctx.Done():
+	}
+	l.withdraw(w, ctx.Err)
+	err := <-w.answer
+	if err == nil {
+		l.freeSlot(false) // granted just as the caller gave up
+	}
+	return cmp.Or(err, ctx.Err())
+}
+
+// enqueue reports whether w has to wait.
+func (l *Lender) enqueue(w *waiter) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.closed {
+		w.ticket = nil
+		w.answer <- dberrors.ErrClosed
+		return false
+	}
+	l.insertLocked(w)
+	if l.dispatchLocked(); w.ticket == nil {
+		return false
+	}
+	l.totals.Waits++
+	if !l.armed {
+		l.armed, l.timer = true, time.AfterFunc(l.sweepGap(), l.sweep)
+	}
+	return true
+}
+
+// insertLocked decides who gets the next connection: whoever has been asking longest.
+func (l *Lender) insertLocked(w *waiter) {
+	w.prev, w.next = l.tail, nil
+	for w.prev != nil && w.prev.since > w.since {
+		w.prev, w.next = w.prev.prev, w.prev
+	}
+	*l.link(w.prev, &l.head, true), *l.link(w.next, &l.tail, false) = w, w
+	l.countLocked(w, 1)
+}
+
+// link returns the pointer that leads on from a neighbour, or the end of the queue if there is no neighbour.
+func (l *Lender) link(neighbour *waiter, end **waiter, forward bool) **waiter {
+	switch {
+	case neighbour == nil:
+		return end
+	case forward:
+		return &neighbour.next
+	}
+	return &neighbour.prev
+}
+
+func (l *Lender) countLocked(w *waiter, delta int32) {
+	l.totals.Waiting += int(delta)
+	if l.waiting.Add(delta); w.ticket.Urgent {
+		l.urgent.Add(delta)
+	}
+}
+
+// answerLocked takes w out of the queue and wakes it. The send cannot block, since a waiter is answered once.
+func (l *Lender) answerLocked(w *waiter, err error) {
+	*l.link(w.prev, &l.head, true), *l.link(w.next, &l.tail, false) = w.next, w.prev
+	l.countLocked(w, -1)
+	l.totals.WaitTime += l.Now() - w.since
+	w.ticket = nil
+	w.answer <- err
+}
+
+func (l *Lender) withdraw(w *waiter, reason func() error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if w.ticket != nil {
+		l.answerLocked(w, reason())
+	}
+}
+
+// dispatchLocked grants the free slots, and reports whether it granted any.
+func (l *Lender) dispatchLocked() (woke bool) {
+	for l.head != nil && l.takeSlot() {
+		l.answerLocked(l.head, nil)
+		woke = true
+	}
+	return woke
+}
+
+// grantUrgent gives the caller's slot to the first urgent waiter, and reports whether there was one.
+func (l *Lender) grantUrgent() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for w := l.head; w != nil && l.Wanted(); w = w.next {
+		if w.ticket.Urgent {
+			l.answerLocked(w, nil)
+			return true
+		}
+	}
+	return false
+}
+
+// refuseLocked counts and returns the error for a waiter whose time is up.
+func (l *Lender) refuseLocked() error {
+	l.totals.Timeouts++
+	return &dberrors.ConnectionTimeout{Size: l.cfg.Size, Waiting: l.totals.Waiting - 1}
+}
+
+// expireLocked refuses the waiters whose time is up.
+func (l *Lender) expireLocked() {
+	for now := l.Now(); l.head != nil && now-l.head.since >= l.cfg.Timeout; {
+		l.answerLocked(l.head, l.refuseLocked())
+	}
+}
+
+// Waiter is a holder that waits for a connection.
+type Waiter struct {
+	Holder Holder
+	Waited time.Duration
+}
+
+// Waiters lists the queue.
+func (l *Lender) Waiters() (waiters []Waiter) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for w, now := l.head, l.Now(); w != nil; w = w.next {
+		waiters = append(waiters, Waiter{w.ticket.Holder, now - w.since})
+	}
+	return waiters
+}
+
+// Close fails all waiters and later callers. It is safe to repeat.
+func (l *Lender) Close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.closed {
+		l.closed = true
+		l.waiting.Add(1)
+	}
+	for l.head != nil {
+		l.answerLocked(l.head, dberrors.ErrClosed)
+	}
+	if l.timer != nil {
+		l.timer.Stop()
+	}
+}

@@ -1,0 +1,217 @@
+// Package unit is the lease itself: a unit of work, with its lifetime, name, totals, cache and holders.
+//
+// It guarantees that a lease ends when its last user does, that its holders end with it, and that no cached answer
+// outlives it or reaches another lease. It knows nothing of pins, transactions or slots.
+package unit
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/lease/internal/fresh"
+	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/reqcache"
+)
+
+var errOneConn = fmt.Errorf("%w by a transaction or an unread result, and a sql.Conn cannot use a second connection",
+	dberrors.ErrLeaseOccupied)
+
+// Env is what all leases of a DB share. It never changes.
+type Env struct {
+	Holders  holder.Env
+	Cache    reqcache.Config
+	Changes  *fresh.Log
+	Listener Listener
+}
+
+// Listener hears how leases end. It is called with no mutex held.
+type Listener interface {
+	Leaked(l *Lease, tx, rows bool) // at most once for a lease
+	Ended(l *Lease)
+}
+
+// Lease is one unit of work. Goroutines may share it.
+type Lease struct {
+	env       *Env
+	anonymous bool // it only keeps several calls that have no lease on one holder
+	main      holder.Holder
+
+	ended      atomic.Bool   // set under mu
+	version    atomic.Uint64 // raised by whatever must clear the cache
+	spareWrote atomic.Bool   // the last write ran on a spare
+
+	mu       sync.Mutex // guards the fields below
+	name     name
+	refs     int // the lease ends when this returns to 0
+	openRows int
+	leaked   bool
+	spares   []*holder.Holder
+	spent    holder.Totals // by spares that have ended
+	hits     int
+	cache    reqcache.Cache[*entry]
+	repeats  map[string]int
+}
+
+// Init starts a zero Lease with one reference.
+func (l *Lease) Init(env *Env, name string) { l.init(env, name, holder.Leased) }
+
+// Anonymous starts a lease that has no name and allows no connection state.
+func Anonymous(env *Env) *Lease {
+	l := &Lease{anonymous: true}
+	l.init(env, "", holder.Unleased)
+	return l
+}
+
+func (l *Lease) init(env *Env, name string, role holder.Role) {
+	l.env, l.name.set, l.refs, l.cache = env, name, 1, reqcache.New[*entry](&env.Cache)
+	l.main.Init(&env.Holders, l, role)
+}
+
+// Main returns the lease's own holder.
+func (l *Lease) Main() *holder.Holder { return &l.main }
+
+// Ended reports whether the lease has ended.
+func (l *Lease) Ended() bool { return l.ended.Load() }
+
+// Ref keeps the lease alive until Unref. It reports false if the lease has ended.
+func (l *Lease) Ref() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.refs > 0 {
+		l.refs++
+	}
+	return l.refs > 0
+}
+
+// Unref gives up a reference. It never waits for a statement.
+func (l *Lease) Unref() {
+	l.mu.Lock()
+	l.refs--
+	last := l.refs == 0
+	if last {
+		l.name.refresh()
+		l.name.request = nil
+		l.ended.Store(true)
+		l.cache.Clear()
+	}
+	l.mu.Unlock()
+	if last {
+		l.main.End()
+	}
+}
+
+// Enter chooses the holder for a call outside any transaction, and takes its turn. That is the lease's own, a spare if
+// that one is occupied, or one with no lease if l is nil or has ended. With oneConn, a spare will not do.
+func Enter(ctx context.Context, env *Env, l *Lease, oneConn bool) (*holder.Holder, error) {
+	if l != nil {
+		switch err := l.main.Enter(ctx); {
+		case err == holder.ErrOccupied && oneConn:
+			return nil, errOneConn
+		case err != holder.ErrOccupied && err != holder.ErrEnded:
+			return &l.main, err
+		}
+		if spare := l.newSpare(ctx); spare != nil {
+			return spare, nil
+		}
+	}
+	h := new(holder.Holder)
+	h.Init(&env.Holders, nil, holder.Single)
+	return h, h.Enter(ctx)
+}
+
+// newSpare returns a holder whose turn the caller has, or nil if the lease has ended.
+func (l *Lease) newSpare(ctx context.Context) *holder.Holder {
+	if l.Ended() {
+		return nil
+	}
+	spare := new(holder.Holder)
+	spare.Init(&l.env.Holders, l, holder.Spare)
+	_ = spare.Enter(ctx) // nobody else knows of it yet
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.Ended() {
+		return nil
+	}
+	l.spares = append(l.spares, spare)
+	return spare
+}
+
+// HolderEnded implements [holder.Owner].
+func (l *Lease) HolderEnded(h *holder.Holder, leakedTx bool) {
+	var spares []*holder.Holder
+	var spent holder.Totals
+	if h != &l.main {
+		spent = h.Totals()
+	}
+	l.mu.Lock()
+	l.spares = slices.DeleteFunc(l.spares, func(spare *holder.Holder) bool { return spare == h })
+	l.spent.Add(spent)
+	leakedRows := h == &l.main && l.openRows > 0
+	report := (leakedTx || leakedRows) && !l.leaked
+	if l.leaked = l.leaked || report; h == &l.main {
+		spares = slices.Clone(l.spares)
+	}
+	l.mu.Unlock()
+	for _, spare := range spares {
+		spare.End()
+	}
+	if report {
+		l.env.Listener.Leaked(l, leakedTx, leakedRows)
+	}
+	if h == &l.main && !l.anonymous {
+		l.env.Listener.Ended(l)
+	}
+}
+
+// OpenRows notes rows that must close with the lease, and reports whether they will. If so, CloseRows must follow.
+func (l *Lease) OpenRows() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.anonymous || l.Ended() {
+		return false
+	}
+	l.openRows++
+	return true
+}
+
+// CloseRows takes an OpenRows back.
+func (l *Lease) CloseRows() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.openRows--
+}
+
+// Wrote notes which holder ran the lease's last write.
+func (l *Lease) Wrote(h *holder.Holder) { l.spareWrote.Store(h != &l.main) }
+
+// SpareWrote reports whether the lease's last write ran on a spare.
+func (l *Lease) SpareWrote() bool { return l.spareWrote.Load() }
+
+// Totals returns what the lease's holders have done, and how many reads its cache has answered.
+func (l *Lease) Totals() (totals holder.Totals, hits int) {
+	l.mu.Lock()
+	totals, hits, holders := l.spent, l.hits, append(slices.Clone(l.spares), &l.main)
+	l.mu.Unlock()
+	for _, h := range holders {
+		totals.Add(h.Totals())
+	}
+	return totals, hits
+}
+
+// Repeat counts one more sending of a statement, and returns how many there have been.
+func (l *Lease) Repeat(query string) int {
+	const countedTexts = 256
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.repeats == nil {
+		l.repeats = map[string]int{}
+	}
+	if !l.anonymous && (l.repeats[query] > 0 || len(l.repeats) < countedTexts) {
+		l.repeats[query]++
+	}
+	return l.repeats[query]
+}

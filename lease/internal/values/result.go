@@ -1,0 +1,105 @@
+// Package values holds what passes between a caller and a connection: arguments, and rows that have been read.
+package values
+
+import (
+	"bytes"
+	"cmp"
+	"database/sql/driver"
+	"io"
+	"slices"
+
+	"github.com/dblease/dblease/pool"
+)
+
+// ReadAhead is how many bytes of a result are read before its first row is handed out.
+const ReadAhead = 256 << 10
+
+// Result is rows that have been read from a connection: a whole result, or one chunk of a stream.
+type Result struct {
+	Columns  *pool.Columns
+	Values   []driver.Value // row after row
+	Rows     int
+	Size     int   // roughly, in bytes
+	Done     bool  // no rows follow these
+	Partial  bool  // some did, and were skipped
+	Err      error // what follows them instead
+	CloseErr error // what closing the rows reports
+	Shared   bool  // a cache holds the values too, so they must not change and bytes are copied out
+}
+
+// Failure returns what went wrong after the rows, if anything did.
+func (r *Result) Failure() error { return cmp.Or(r.Err, r.CloseErr) }
+
+// Fill reads rows until the result has limit bytes or ends. At the end it closes src.
+func (r *Result) Fill(src pool.Rows, limit int) {
+	const slotSize, boxSize = 16, 24
+	width := len(r.Columns.Names)
+	for r.Size < limit {
+		at := len(r.Values)
+		r.Values = slices.Grow(r.Values, width)[:at+width]
+		if err := src.Next(r.Values[at:]); err != nil {
+			clear(r.Values[at:])
+			r.Values, r.Done, r.CloseErr = r.Values[:at], true, src.Close(false)
+			if r.Err = r.CloseErr; err != io.EOF {
+				r.Err = err
+			}
+			return
+		}
+		r.Rows++
+		r.Size += 1 + width*(slotSize+boxSize)
+		for _, value := range r.Values[at:] {
+			switch v := value.(type) {
+			case string:
+				r.Size += len(v)
+			case []byte:
+				r.Size += len(v)
+			}
+		}
+	}
+}
+
+// FillAhead reads up to ReadAhead bytes, but stops where the next row could take long. examine is for [pool.LazyRows].
+func (r *Result) FillAhead(src pool.Rows, examine bool) {
+	lazy, ok := src.(pool.LazyRows)
+	if !ok && !r.Done {
+		r.Fill(src, ReadAhead)
+	}
+	for ok && !r.Done && r.Size < ReadAhead && lazy.Ready(examine) {
+		r.Fill(src, r.Size+1)
+	}
+}
+
+// SkipRest ends a result whose reader wants no more. An engine that makes its rows unasked may still report a failure,
+// as it would to database/sql, so those are read for as long as patient reports true.
+func (r *Result) SkipRest(src pool.Rows, patient func() bool) {
+	_, lazy := src.(pool.LazyRows)
+	rest := Result{Columns: r.Columns}
+	for !lazy && !rest.Done && patient() {
+		rest.Values, rest.Size = rest.Values[:0], 0
+		rest.Fill(src, 4<<10)
+	}
+	if r.Done, r.Partial, r.CloseErr = true, true, rest.Err; !rest.Done {
+		r.CloseErr = src.Close(false)
+	}
+}
+
+// Copy returns a result with the same values in a slice of its own.
+func (r *Result) Copy() Result {
+	kept := *r
+	kept.Values = slices.Clone(r.Values)
+	return kept
+}
+
+// Row copies row i into dest. Past the last row it returns what follows: the result's error, or io.EOF.
+func (r *Result) Row(i int, dest []driver.Value) error {
+	if i >= r.Rows {
+		return cmp.Or(r.Err, io.EOF)
+	}
+	copy(dest, r.Values[i*len(dest):])
+	for i := 0; r.Shared && i < len(dest); i++ {
+		if b, ok := dest[i].([]byte); ok {
+			dest[i] = bytes.Clone(b) // RawBytes and Scanners get this very slice
+		}
+	}
+	return nil
+}

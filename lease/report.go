@@ -1,0 +1,74 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/unit"
+)
+
+// listener turns what the core's parts report into events, warnings and totals.
+type listener struct{ db *DB }
+
+func (l listener) CheckedOut(ctx context.Context, h *holder.Holder, wait time.Duration, err error) {
+	if err != nil && errors.Is(err, dberrors.ErrConnectionTimeout) {
+		l.db.warn("dblease: the pool is exhausted", "lease", h.Name(), "error", err)
+	}
+	l.db.observe(ctx, h.Owner(), Event{Kind: EventCheckout, Duration: wait, Err: err})
+}
+
+func (l listener) Released(h *holder.Holder, held, idle time.Duration) {
+	counter := &l.db.counters[h.Slot()]
+	counter.held.Add(int64(held))
+	counter.idle.Add(int64(idle))
+	l.db.observe(context.Background(), h.Owner(), Event{Kind: EventRelease, Duration: held})
+}
+
+func (l listener) HeldLong(h *holder.Holder) {
+	l.db.warn("dblease: a lease has held its connection for a long time", "holder", h.Describe().String())
+}
+
+func (l listener) Stalled(h *holder.Holder) {
+	l.db.warn("dblease: the write-ahead log keeps growing, because a reader blocks its checkpoint",
+		"readers", l.db.lender.Holders(h))
+}
+
+func (l listener) Leaked(home *unit.Lease, tx, rows bool) {
+	l.db.Logger().Warn("dblease: a lease ended with rows or a transaction still open; "+
+		"rows were closed and the transaction rolled back", "lease", home.Name(), "transaction", tx, "rows", rows)
+	l.db.observe(context.Background(), home, Event{Kind: EventLeak})
+}
+
+func (l listener) Ended(home *unit.Lease) {
+	l.db.observe(context.Background(), home, Event{Kind: EventEnd})
+}
+
+// report counts a call that has reached the database, and tells the observers.
+func (c *call) report(err error) {
+	db, e := c.db, Event{Kind: EventBoundary, Duration: c.Took, Err: err}
+	switch {
+	case c.Op.IsStatement():
+		db.counters[c.ran.Slot()].statements.Add(1)
+		if limit := db.warnings.Repeats; limit > 0 && c.home != nil && c.home.Repeat(c.Query) == limit {
+			db.warn("dblease: a lease keeps sending one statement; fetch its rows together (N+1 queries)",
+				"lease", c.home.Name(), "times", limit, "sql", db.info.Mask(c.Query))
+		}
+		if e.Kind, e.query = EventStatement, c.Query; c.Op == holder.Raw {
+			return
+		}
+	case c.Op == holder.Rollback:
+		e.query = "ROLLBACK"
+	case c.Op == holder.Begin && c.Tx == nil:
+		e.query = "BEGIN"
+	case c.Op == holder.Begin:
+		e.query = "SAVEPOINT"
+	case c.Tx.Nested():
+		e.query = "RELEASE"
+	default:
+		e.query = "COMMIT"
+	}
+	db.observe(c.Ctx, c.ran.Owner(), e)
+}
