@@ -92,7 +92,12 @@ func (s *sweep) noteBottleneck(r *Report, chosen Result) {
 			"transactions will.", busy)
 	}
 	// A shorter pause is the scheduler's doing as often as the handler's, and too short to reclaim.
-	if chosen.Idle > 0.5 && chosen.Idle*chosen.Hold >= 1 && s.Pool.ReclaimIdle == 0 {
+	switch {
+	case chosen.Idle <= 0.5 || chosen.Idle*chosen.Hold < 1:
+	case chosen.Pinned > chosen.Idle/2:
+		r.note("Connections are held idle %.0f%% of the time, and cannot leave early: their leases have a transaction, "+
+			"connection state, or a function that may have set some. The debug page says which.", 100*chosen.Idle)
+	case s.Pool.ReclaimIdle == 0:
 		r.note("Connections are held idle %.0f%% of the time. With ReclaimIdle (DATABASE_POOL_RECLAIM_MS) or Yield, "+
 			"a smaller pool would do.", 100*chosen.Idle)
 	}

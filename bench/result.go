@@ -35,6 +35,7 @@ type Result struct {
 	Hold         float64 `json:"hold_ms"`        // of a connection: likewise
 	Utilisation  float64 `json:"utilisation"`    // the share of the pool that was checked out
 	Idle         float64 `json:"idle"`           // the share of Hold in which no statement ran
+	Pinned       float64 `json:"pinned"`         // the part of Idle in which the connection could not have left early
 	WriteWait    float64 `json:"write_wait"`     // the share of Hold spent queueing for SQLite's write lock
 	CacheHitRate float64 `json:"cache_hit_rate"` // the share of statements that the cache answered
 
@@ -47,10 +48,10 @@ type Result struct {
 // tally gathers the rounds of one size.
 type tally struct {
 	counts
-	rates                           []float64
-	elapsed, wait, held, idle, lock time.Duration
-	checkouts, statements, hits     uint64
-	timeouts, busy                  int64
+	rates                                   []float64
+	elapsed, wait, held, idle, pinned, lock time.Duration
+	checkouts, statements, hits             uint64
+	timeouts, busy                          int64
 }
 
 // add takes a round, with the DB's totals at the start of its window, at the end, and once its requests had ended.
@@ -69,6 +70,7 @@ func (t *tally) add(stripes []stripe, elapsed time.Duration, first, last, draine
 	t.wait += last.WaitTime - first.WaitTime
 	t.held += last.HeldTime - first.HeldTime
 	t.idle += last.IdleTime - first.IdleTime
+	t.pinned += last.PinnedTime - first.PinnedTime
 	t.lock += last.WriteWaitTime - first.WriteWaitTime
 	t.checkouts += last.Checkouts - first.Checkouts
 	t.statements += last.Statements - first.Statements
@@ -88,7 +90,7 @@ func (t *tally) result(size int) Result {
 		P50: percentile(50), P95: percentile(95), P99: percentile(99),
 		Wait: ratio(t.wait, perCheckout), Hold: ratio(t.held, perCheckout),
 		Utilisation: min(ratio(t.held, t.elapsed*time.Duration(size)), 1),
-		Idle:        ratio(t.idle, t.held), WriteWait: min(ratio(t.lock, t.held), 1),
+		Idle:        ratio(t.idle, t.held), Pinned: ratio(t.pinned, t.held), WriteWait: min(ratio(t.lock, t.held), 1),
 		CacheHitRate: ratio(t.hits, t.hits+t.statements),
 		// A handler's status does not say which error it met, so the pool's own counts tell them apart.
 		Timeouts: t.timeouts, Busy: t.busy, Errors: max(t.failed-t.timeouts-t.busy, 0), Err: t.firstErr,

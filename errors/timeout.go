@@ -18,6 +18,7 @@ type Holder struct {
 	Idle    time.Duration // since its last statement ended; 0 while one runs
 	InTx    bool
 	LastSQL string // literals masked
+	Pinned  string // why its connection cannot leave early, or ""
 }
 
 // String describes the holder on one line.
@@ -25,6 +26,8 @@ func (h Holder) String() string {
 	text := fmt.Sprintf("%q (held %v, idle %v", h.Name, round(h.Held), round(h.Idle))
 	if h.InTx {
 		text += ", in a transaction"
+	} else if h.Pinned != "" {
+		text += ", pinned"
 	}
 	if h.LastSQL != "" {
 		text += ", last SQL: " + h.LastSQL
@@ -83,15 +86,22 @@ func summarise(holders []Holder) []string {
 
 func remedy(holders []Holder) string {
 	var idle, inTx int
+	var pinned []string
 	for _, h := range holders {
 		switch {
 		case h.InTx:
 			inTx++
-		case h.Idle > h.Held/2:
+		case h.Idle <= h.Held/2:
+		case h.Pinned != "":
+			pinned = append(pinned, h.Pinned)
+		default:
 			idle++
 		}
 	}
 	switch {
+	case len(pinned) > max(idle, inTx):
+		return "Holders are idle but cannot let go, the first because " + pinned[0] + ". Otherwise end such leases sooner, " +
+			"or raise DATABASE_POOL_SIZE"
 	case idle > 0 && idle >= inTx:
 		return "Holders are idle: call Yield before slow work, or set ReclaimIdle (DATABASE_POOL_RECLAIM_MS); " +
 			"failing that, raise DATABASE_POOL_SIZE"

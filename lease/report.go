@@ -20,11 +20,12 @@ func (l listener) CheckedOut(ctx context.Context, h *holder.Holder, wait time.Du
 	l.db.observe(ctx, h.Owner(), Event{Kind: EventCheckout, Duration: wait, Err: err})
 }
 
-func (l listener) Released(h *holder.Holder, held, idle time.Duration) {
+func (l listener) Released(h *holder.Holder, use holder.Use) {
 	counter := &l.db.counters[h.Slot()]
-	counter.held.Add(int64(held))
-	counter.idle.Add(int64(idle))
-	l.db.observe(context.Background(), h.Owner(), Event{Kind: EventRelease, Duration: held})
+	counter.held.Add(int64(use.Held))
+	counter.idle.Add(int64(use.Idle))
+	counter.pinned.Add(int64(use.Pinned))
+	l.db.observe(context.Background(), h.Owner(), Event{Kind: EventRelease, Duration: use.Held})
 }
 
 func (l listener) HeldLong(h *holder.Holder) {

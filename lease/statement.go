@@ -25,6 +25,7 @@ type call struct {
 	// For a read that may be cached, which Keep says.
 	cacheKey []byte
 	stamp    unit.Stamp
+	land     func() // see unit.Lease.Lead
 
 	argBuf []driver.NamedValue
 }
@@ -41,7 +42,10 @@ func (c *call) run() (_ *values.Result, err error) {
 	if c.ran, err = c.enter(); err != nil { // which holder
 		return nil, err
 	}
-	defer c.ran.Leave()
+	defer c.leave()
+	if hit := c.recallAgain(); hit != nil { // another goroutine may have made the same read meanwhile
+		return hit, nil
+	}
 	defer func() { c.record(&c.Result, cmp.Or(err, c.Result.Failure())) }() // also when the user's code panics
 	return &c.Result, c.ran.Run(&c.Call)                                    // what it is, and the run itself
 }
@@ -60,7 +64,7 @@ func (c *call) open() (err error) {
 
 // recall answers a read from the lease's cache, if it can.
 func (c *call) recall() *values.Result {
-	if c.Keep = c.Keep && c.makeCacheKey(); !c.Keep {
+	if c.Keep = c.Keep && (len(c.cacheKey) > 0 || c.makeCacheKey()); !c.Keep {
 		return nil
 	}
 	hit := c.home.Recall(c.cacheKey, c.Start, c.Op == holder.First)
@@ -75,10 +79,8 @@ func (c *call) recall() *values.Result {
 func (c *call) makeCacheKey() (ok bool) {
 	c.cacheKey = reqcache.AppendText(reqcache.AppendText(c.cacheKey, c.Query), c.Key)
 	for _, arg := range c.Args {
-		if text, isText := arg.Value.(string); isText && c.db.args.Native && classify.NamesClock(text) {
-			return false
-		}
-		if c.cacheKey, ok = reqcache.AppendValue(reqcache.AppendText(c.cacheKey, arg.Name), arg.Value); !ok {
+		if c.cacheKey, ok = reqcache.AppendValue(reqcache.AppendText(c.cacheKey, arg.Name), arg.Value); !ok ||
+			c.db.args.Native && classify.ArgumentNamesClock(arg.Value) {
 			return false
 		}
 	}
@@ -95,17 +97,42 @@ func (c *call) enter() (h *holder.Holder, err error) {
 	}
 	if h, err = unit.Enter(c.Ctx, &c.db.env, c.home, c.oneConn); err != nil || h.Owner() == nil {
 		c.home, c.Keep = nil, false
-	} else if c.WroteElsewhere = c.home.SpareWrote(); c.Keep {
-		c.stamp = c.home.Stamp(c.Start)
+	} else {
+		c.WroteElsewhere = c.home.SpareWrote()
 	}
 	return h, err
+}
+
+// recallAgain looks in the cache once the call has its turn, and otherwise notes the moment before the read.
+func (c *call) recallAgain() *values.Result {
+	if !c.Keep {
+		return nil
+	}
+	if c.ran != c.home.Main() {
+		if c.land = c.home.Lead(c.Ctx, c.cacheKey); c.land != nil {
+			c.Classified = func() {
+				if c.Class != 0 { // its result will not be shared, so nobody need wait for it
+					c.land()
+				}
+			}
+		}
+	}
+	c.stamp = c.home.Stamp(c.Start)
+	return c.recall()
+}
+
+func (c *call) leave() {
+	if c.land != nil {
+		c.land()
+	}
+	c.ran.Leave()
 }
 
 // record tells the caches, the counters and the observers what the call has done. For a stream it runs twice: when the
 // first rows are handed out, and after the last.
 func (c *call) record(r *values.Result, err error) {
 	if c.Published {
-		c.db.changes.Mark()
+		c.db.changes.Mark(c.Changed)
 	}
 	if c.home != nil {
 		c.recordInLease(r, err)
@@ -135,8 +162,8 @@ func (c *call) recordInLease(r *values.Result, err error) {
 	if c.Sent && c.Class.Has(pool.Write|pool.Doubt) {
 		c.home.Wrote(c.ran)
 	}
-	if c.Keep && c.Sent && c.Class == 0 && !c.InTx && r != nil && err == nil {
-		c.home.Remember(c.cacheKey, r, c.stamp)
+	if c.Read.Repeatable && r != nil && err == nil {
+		c.home.Remember(c.cacheKey, r, c.stamp, c.Read)
 	}
 }
 

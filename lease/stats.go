@@ -16,8 +16,8 @@ import (
 // counter is one slot's share of the totals, which no two holders then contend for.
 type counter struct {
 	statements, cacheHits atomic.Uint64
-	held, idle            atomic.Int64
-	_                     [96]byte // keeps neighbours on their own cache lines
+	held, idle, pinned    atomic.Int64
+	_                     [88]byte // keeps neighbours on their own cache lines
 }
 
 // Stats is a snapshot of a DB. The fields that it adds to the pool's are totals since New.
@@ -27,6 +27,7 @@ type Stats struct {
 	CacheHits  uint64        // answered from a cache instead
 	HeldTime   time.Duration // for which connections were checked out, counted as each comes back
 	IdleTime   time.Duration // the part of that in which they ran no statement
+	PinnedTime time.Duration // the part of IdleTime in which they could not have left early
 }
 
 // Totals is what one lease has done so far.
@@ -79,6 +80,7 @@ func (db *DB) LeaseStats() Stats {
 		stats.CacheHits += s.cacheHits.Load()
 		stats.HeldTime += time.Duration(s.held.Load())
 		stats.IdleTime += time.Duration(s.idle.Load())
+		stats.PinnedTime += time.Duration(s.pinned.Load())
 	}
 	return stats
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/dblease/dblease/internal/env"
+	"github.com/dblease/dblease/internal/sqltext"
 )
 
 const (
@@ -41,6 +42,9 @@ type Config struct {
 	// TransactionPooling says that PgBouncer in transaction mode stands in front of PostgreSQL. The URL parameter
 	// pgbouncer=true does the same.
 	TransactionPooling bool
+	// ReadOnlyFunctions names SQL functions that change nothing, however they are declared. A statement that calls one
+	// is not cached, but it does not pin its connection or outdate any cache. Write each as in SQL: name or schema.name.
+	ReadOnlyFunctions []string
 }
 
 // ConfigFromEnv reads the DATABASE_* variables. Those that are unset leave their fields zero, and a timeout of 0 means
@@ -81,6 +85,13 @@ func (c Config) Resolve() (Config, error) {
 	case c.Shards < 0:
 		return c, fmt.Errorf("dblease: Config.Shards is %d; want 0 (the default) or more", c.Shards)
 	}
+	for i, text := range c.ReadOnlyFunctions {
+		if _, ok := sqltext.Postgres.ParseName(text); !ok {
+			return c, fmt.Errorf("dblease: Config.ReadOnlyFunctions[%d] is %q; want a function's name or schema.name, "+
+				"with no arguments", i, text)
+		}
+	}
+	c.ReadOnlyFunctions = slices.Clone(c.ReadOnlyFunctions)
 	c.Timeout = cmp.Or(c.Timeout, defaultTimeout)
 	c.BusyTimeout = cmp.Or(c.BusyTimeout, defaultTimeout)
 	c.Shards = min(c.Size, cmp.Or(c.Shards, max(1, min(c.Size/2, runtime.GOMAXPROCS(0)))))

@@ -14,18 +14,23 @@ import (
 
 // Verdict is what the text of a statement or script shows.
 type Verdict struct {
-	Class  pool.Class
-	Calls  []string // names followed by "(", in lower case, which the engine may know as functions
-	First  string   // the first statement, without its semicolon
-	Script bool     // there is more than one statement
-	Data   bool     // the first statement reads or writes rows, so it is worth keeping compiled
-	Pragma bool     // the first statement is a PRAGMA, which may act as soon as it is compiled
+	Class   pool.Class
+	Uses    []Use  // on PostgreSQL, the names that the engine must explain
+	First   string // the first statement, without its semicolon
+	Script  bool   // there is more than one statement
+	Data    bool   // the first statement reads or writes rows, so it is worth keeping compiled
+	Queries bool   // the first statement is or holds a query, so it takes a transaction's snapshot
+	Opaque  bool   // it writes, and not only to the tables that it names as targets
+	Pragma  bool   // the first statement is a PRAGMA, which may act as soon as it is compiled
 
 	Schema   bool // changes the schema for every connection
 	Replans  bool // outdates this connection's prepared statements
 	Prepares bool // makes or drops prepared statements of its own
 	SetsPath bool // may change the schemas in which names are looked up; a role does, through "$user"
 
+	// LocalIf has, for each set_config that may or may not end with the transaction, the number of the parameter that
+	// decides it, or else 0.
+	LocalIf []int
 	Pragmas []string // the names of those that it sets
 
 	Commits, RollsBack bool // ends a whole transaction
@@ -38,6 +43,30 @@ type Verdict struct {
 	Drops []string // the last table that each DROP TABLE names; SQLite allows only one
 }
 
+// Use is a name in a statement. It may prove to be an alias or a word of syntax.
+type Use struct {
+	Kind Kind
+	Name sqltext.Name
+	Args int // of a function
+}
+
+// AnyCount stands for a number of arguments that the text does not show.
+const AnyCount = -1
+
+// Kind says what a name stands for.
+type Kind uint8
+
+// The kinds.
+const (
+	Relation  Kind = iota // that is read
+	Target                // a relation that is written
+	Insertion             // a relation that only gets new rows
+	Function
+	Attribute // a column, or a function of the row
+	Type
+	Operator
+)
+
 // classifier carries a verdict from one statement of a script to the next.
 type classifier struct {
 	Verdict
@@ -45,8 +74,10 @@ type classifier struct {
 	inTx    bool
 	wrote   bool // something earlier gives last_insert_rowid and its kin a meaning
 
-	temps   map[string]bool // the temporary tables that earlier statements have made
-	lasting bool            // the current statement writes to something other than those
+	procedural bool // the text is PL/pgSQL, where INTO names a variable
+	used       map[Use]bool
+	temps      map[string]bool // the temporary tables that earlier statements have made
+	lasting    bool            // the current statement writes to something other than those
 }
 
 // Text classifies a statement or script.
@@ -73,8 +104,26 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 	if c.Script = count > 1; count != 1 {
 		c.Class |= pool.Volatile
 	}
-	slices.Sort(c.Calls)
-	c.Calls = slices.Compact(c.Calls)
+	return c.Verdict
+}
+
+// Body classifies the source of a SQL function. A function cannot be refused for what only a statement could mean.
+func Body(src string) Verdict {
+	c := classifier{dialect: sqltext.Postgres, wrote: true}
+	for s := range c.dialect.Statements(src) {
+		c.Class |= c.statement(s.Tokens) &^ pool.NeedsLease
+	}
+	return c.Verdict
+}
+
+// StableBody classifies the source of a STABLE PL/pgSQL function. The engine lets that run only queries.
+func StableBody(src string) Verdict {
+	c := classifier{dialect: sqltext.Postgres, wrote: true, procedural: true}
+	for s := range c.dialect.Statements(src) {
+		if c.Class |= c.query(s.Tokens) &^ pool.NeedsLease; s.Tokens.Index("execute", "call") >= 0 {
+			c.Class |= pool.Doubt
+		}
+	}
 	return c.Verdict
 }
 
@@ -99,27 +148,37 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		return c.pragma(ts)
 	case verb.Is("show"):
 		return pool.Volatile
-	case verb.Is("set") && ts.At(1).Is("local", "transaction", "constraints"), verb.Is("lock", "fetch", "move", "close"):
+	case verb.Is("set") && ts.At(1).Is("local", "transaction", "constraints") && !ts.At(2).Is(".", "=", "to"),
+		verb.Is("lock", "fetch", "move", "close"):
 		return pool.Locks
 	case verb.Is("declare"):
-		if class := c.query(ts[1:]) | pool.Locks; !ts.Has("with", "hold") {
-			return class
+		class := c.query(ts[max(ts.Index("for"), 0):])
+		if ts.Has("with", "hold") {
+			return class | onlyState
 		}
-		return onlyState
+		return class | pool.Locks
 	case verb.Is("prepare", "deallocate", "discard"):
 		c.Prepares, c.Replans = true, c.Replans || !verb.Is("prepare")
 		return onlyState
 	case verb.Is("set", "reset", "listen", "unlisten", "load", "attach", "detach"):
 		return onlyState
 	case verb.Is("vacuum", "analyze", "analyse", "reindex", "cluster"):
-		c.Steps = true // each table may have a transaction of its own
+		c.Steps, c.Opaque = true, true // each table may have a transaction of its own
 		c.target(ts, 1)
 		return pool.Write
-	case verb.Is("truncate", "refresh", "grant", "revoke", "comment", "notify", "checkpoint", "copy"):
+	case verb.Is("notify", "checkpoint"):
 		c.lasting = true
 		return pool.Write
+	case verb.Is("copy") && ts.At(1).Is("("):
+		c.lasting = true
+		return c.query(ts[1:])&^pool.NeedsLease | pool.Write
+	case verb.Is("truncate", "refresh", "grant", "revoke", "comment", "copy"):
+		c.lasting, c.Opaque = true, true
+		return pool.Write
 	case verb.Is("do", "call"):
-		c.Schema = c.Schema || verb.Is("do")
+		if c.Schema = c.Schema || verb.Is("do"); verb.Is("call") {
+			c.query(ts[1:])
+		}
 		c.Steps = c.Steps || slices.ContainsFunc(ts, mayCommit)
 		return pool.Write | pool.Doubt
 	}
@@ -133,12 +192,13 @@ func mayCommit(t sqltext.Token) bool {
 }
 
 // target notes that the statement writes to the table named at token i.
-func (c *classifier) target(ts sqltext.Tokens, i int) {
+func (c *classifier) target(ts sqltext.Tokens, i int) sqltext.Name {
 	if ts.At(i).Is("only") {
 		i++
 	}
 	name, _ := c.dialect.NameAt(ts, i)
 	c.lasting = c.lasting || !c.tempSchema(name.Schema) && (name.Schema != "" || !c.temps[name.Name])
+	return name
 }
 
 // namesPath reports whether t names a setting on which the search path depends.
@@ -160,7 +220,7 @@ func (c *classifier) boundary(ts sqltext.Tokens) pool.Class {
 		return pool.Boundary | pool.NeedsLease
 	case verb.Is("release"), ts.Index("to") > 0:
 	case ts.At(1).Is("prepared"):
-		c.lasting = true
+		c.lasting, c.Opaque = true, true
 		return pool.Write
 	case verb.Is("rollback", "abort"):
 		c.inTx, c.RollsBack = false, true
@@ -184,7 +244,7 @@ func (c *classifier) definition(ts sqltext.Tokens) pool.Class {
 	}
 	c.Steps = c.Steps || ts.Index("concurrently") > 0
 	if !ts[0].Is("create") || !c.temporary(head[1:]) {
-		c.Schema = true
+		c.Schema, c.Opaque = true, true
 		switch {
 		case ts[0].Is("create") && head.Index("index") > 0:
 			c.target(ts, ts.Index("on")+1)

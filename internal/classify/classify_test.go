@@ -2,6 +2,7 @@ package classify
 
 import (
 	"database/sql"
+	"fmt"
 	"strings"
 	"testing"
 
@@ -16,11 +17,12 @@ func TestText(t *testing.T) {
 	const script = pool.Volatile
 	for class, queries := range map[pool.Class][]string{
 		0: {
-			"SELECT 1;", "(select 1) UNION (SELECT 2)", "TABLE t", "SELECT t.update, 1 AS delete FROM t",
+			"SELECT 1;", "SELECT current_setting('a.b')", "WITH currval (a) AS (SELECT 1) TABLE currval", "SELECT s.nextval(1)",
+			"(select 1) UNION (SELECT 2)", "TABLE t", "SELECT t.update, 1 AS delete FROM t",
 			`SELECT "insert", 'for update', $$ nextval( $$ /* into */ -- delete`, "SELECT substring(a FROM 1 FOR 2)",
 		},
 		pool.Volatile: {
-			"", "SELECT 1; SELECT 2", "SHOW x", "SELECT CURRENT_DATE", "SELECT timestamp ' Now '", "SELECT * FROM pg_locks",
+			"", "SELECT 1; SELECT 2", "SHOW x", "SELECT CURRENT_DATE", "SELECT timestamp ' Now '", "SELECT '[now,)'::tsrange",
 			"EXPLAIN DELETE FROM t", "PRAGMA foreign_keys", "PRAGMA table_info(t)",
 		},
 		pool.Locks: {
@@ -39,7 +41,7 @@ func TestText(t *testing.T) {
 			"EXPLAIN (ANALYZE) DELETE FROM t", "SELECT nextval('s'), currval('s')", "DELETE FROM t; SELECT lastval()",
 		},
 		onlyState: {
-			"set ROLE x", "RESET ALL", "LISTEN a", "SELECT pg_catalog.pg_advisory_lock(1)", "ATTACH 'a' AS b",
+			"set ROLE x", "SET local.a = 1", "UPDATE pg_settings SET setting = 1", "RESET ALL", "LISTEN a", "SELECT pg_catalog.pg_advisory_lock(1)", "ATTACH 'a' AS b",
 			"SELECT set_config('a', 'true', false)", "CREATE OR REPLACE TEMPORARY VIEW v AS SELECT 1",
 			`CREATE TABLE "pg_temp".t (a)`, "PRAGMA foreign_keys = OFF", "PREPARE p AS DELETE FROM t",
 		},
@@ -57,8 +59,26 @@ func TestText(t *testing.T) {
 			require.Equal(t, class, Text(sqltext.Postgres, query).Class, query)
 		}
 	}
-	require.Equal(t, []string{"f", "g"},
-		Text(sqltext.Postgres, `INSERT INTO t (a) SELECT s.F (1), "g"(2), f(3) WHERE a IN (1) AND 'h(' = ''`).Calls)
+}
+
+func TestUses(t *testing.T) {
+	for query, want := range map[string]string{
+		`INSERT INTO t (a) SELECT s.F (1), "G"(2, ARRAY[1, 2]), Ü() WHERE a IN (1) AND 'h(' = ''`: "i:t f:s.f/1 f:G/2 f:Ü/0 o:=",
+		"SELECT a, u.b FROM x u, (y JOIN s.z ON c), ONLY w, (SELECT d, e FROM v) q ORDER BY f, g": "a:b r:x r:y r:s.z r:w r:v",
+		"WITH c (a) AS (DELETE FROM t USING u, v RETURNING a) UPDATE ONLY w SET b = 1::s.k":       "w:t r:u r:v w:w o:= t:s.k",
+		"SELECT (a).f, CAST(b AS int) FROM t, g(1) AS (c int), limit_ WHERE a OPERATOR(s.##) 1":   "f:f/1 t:int4 r:t f:g/1 r:limit_ o:s.## f:operator/1",
+		`INSERT INTO U&"\0061" VALUES (1) ON CONFLICT (a) DO UPDATE SET a=-1`:                     "w:a o:=- o:=",
+	} {
+		var got []string
+		for _, u := range Text(sqltext.Postgres, query).Uses {
+			text := "rwifato"[u.Kind:u.Kind+1] + ":" + strings.TrimPrefix(u.Name.Schema+"."+u.Name.Name, ".")
+			if u.Kind == Function {
+				text += fmt.Sprint("/", u.Args)
+			}
+			got = append(got, text)
+		}
+		require.Equal(t, want, strings.Join(got, " "), query)
+	}
 }
 
 // FuzzReadsNeverWrite lets SQLite judge: what is classed as a read must not be refused by a read-only connection.

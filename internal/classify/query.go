@@ -1,44 +1,65 @@
 package classify
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 )
 
-// query classifies a statement that reads or writes rows, with all its subqueries.
-func (c *classifier) query(ts sqltext.Tokens) pool.Class {
-	var class pool.Class
-	into := 0 // where the last write names its table
-	for i, t := range ts {
-		prev, next := ts.At(i-1), ts.At(i+1)
+// group is the inside of a pair of parentheses or brackets, or a whole statement.
+type group struct {
+	open   int  // the position of its "("
+	call   int  // the position of the name before that, or -1 if it cannot be a call
+	commas int  // at its own level
+	odd    bool // its commas do not count a function's arguments
+	from   bool // a FROM list is being read, so a comma leads to a relation
+}
+
+// query classifies a statement that reads or writes rows, with all its subqueries, and notes the names that it uses.
+func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
+	c.Queries = c.Queries || c.First == ""
+	stack := append(make([]group, 0, 8), group{call: -1})
+	relation, target, call := false, 0, -1 // whether a relation may start here; where the last target and call start
+	for i := 0; i < len(ts); i++ {
+		t, g, atRelation := ts[i], &stack[len(stack)-1], relation
+		relation = false
 		switch {
+		case t.Is("(", "["):
+			relation = atRelation && t.Is("(") && call < 0
+			stack, call = append(stack, group{open: i, call: call, from: relation}), -1
+		case t.Is(")", "]") && len(stack) > 1:
+			if stack = stack[:len(stack)-1]; g.call >= 0 && !namesCTE(ts, g.call, i, stack[len(stack)-1].from) {
+				class |= c.call(ts, *g, i)
+			}
+		case t.Is(","):
+			g.commas, relation = g.commas+1, g.from
+		case t.Kind == sqltext.Punct:
+			i = c.punctuation(ts, i)
 		case t.Kind == sqltext.String:
-			if c.dialect == sqltext.Postgres && NamesClock(t.Value()) {
+			if c.dialect == sqltext.Postgres && NamesClock(t.Text[strings.IndexAny(t.Text, "'$")+1:]) {
 				class |= pool.Volatile
 			}
-		case t.Kind != sqltext.Word && t.Kind != sqltext.Quoted:
-		case t.Is("update", "share") && prev.Is("for", "key"):
-			class |= pool.Locks
+		case !t.IsName():
+		case i == target && target > 0:
+			_, i = c.dialect.NameAt(ts, i)
+			i--
 		case targetOf(ts, i) > 0:
-			class |= pool.Write
-			into = targetOf(ts, i)
-			c.target(ts, into)
-		case t.Is("into") && i+1 != into && !prev.Is(".", "as"):
-			if c.temporary(ts[i+1:]) {
-				class, c.Replans = class|pool.State, true
+			target = targetOf(ts, i)
+			class |= c.write(ts, target, t.Is("insert") && !ts[i:].Has("do", "update"))
+		case i < target: // the words between a write's verb and its table
+		case isKeyword(ts, i):
+			class |= c.keyword(ts, i, g)
+			relation = t.Is("from", "join", "table", "using") || t.Is("only", "lateral") && atRelation
+		default:
+			name, end := c.dialect.NameAt(ts, i)
+			if ts.At(end).Is("(") && !ts.At(i-1).Is("as") {
+				call = i
 			} else {
-				class, c.Schema, c.lasting = class|pool.Write, true, true
+				c.name(ts, name, i, end, atRelation)
 			}
-		case t.Is("current_timestamp", "current_date", "current_time", "localtime", "localtimestamp", "tablesample"):
-			class |= pool.Volatile
-		case next.Is("("):
-			if !prev.Is("into", "as") && !isSyntax(t) {
-				class |= c.call(ts[i:])
-			}
-		case !next.Is(".") && LiveRelation(t.Value()):
-			class |= pool.Volatile
+			i = max(i, end-1)
 		}
 	}
 	if class.Has(pool.State) && !class.Has(pool.Write) {
@@ -47,10 +68,127 @@ func (c *classifier) query(ts sqltext.Tokens) pool.Class {
 	return class
 }
 
+// isKeyword reports whether token i is a keyword that matters here. Each is reserved, or known by its neighbours, so
+// none can be the bare name of a function or a table.
+func isKeyword(ts sqltext.Tokens, i int) bool {
+	t, prev := ts[i], ts.At(i-1)
+	switch {
+	case t.Kind != sqltext.Word || prev.Is(".") || prev.Is("as") && !t.Is("select", "with", "table", "values"):
+		return false
+	case t.Is("update", "share"):
+		return prev.Is("for", "key")
+	case t.Is("over", "filter"):
+		return prev.Is(")")
+	case t.Is("by"):
+		return prev.Is("order", "group", "partition")
+	case t.Is("conflict"):
+		return prev.Is("on")
+	case t.Is("values", "exists", "row", "coalesce", "nullif", "greatest", "least", "between"):
+		return ts.At(i + 1).Is("(")
+	}
+	return t.Is("select", "from", "join", "where", "group", "order", "having", "limit", "offset", "window", "union",
+		"intersect", "except", "fetch", "for", "returning", "with", "into", "table", "using", "only", "lateral", "and",
+		"or", "not", "in", "any", "all", "some", "as", "on", "case", "when", "then", "else", "distinct", "array", "cast",
+		"placing", "current_timestamp", "current_date", "current_time", "localtime", "localtimestamp") ||
+		t.Is("tablesample") && ts.At(i+1).IsName()
+}
+
+// keyword follows the clauses of a query. Leaving a FROM list too late only adds names, but too early would lose one.
+func (c *classifier) keyword(ts sqltext.Tokens, i int, g *group) pool.Class {
+	t, prev := ts[i], ts.At(i-1)
+	g.odd = g.odd || t.Is("from", "for", "in", "order", "placing")
+	switch {
+	case t.Is("from") && !prev.Is("distinct"), t.Is("using"):
+		g.from = true
+	case t.Is("select", "where", "order", "having", "limit", "offset", "window", "union", "intersect", "except", "fetch",
+		"returning"), t.Is("group") && !prev.Is("within"), t.Is("with") && prev.Is("("):
+		g.from = false
+	case t.Is("update", "share"):
+		return pool.Locks
+	case t.Is("current_timestamp", "current_date", "current_time", "localtime", "localtimestamp", "tablesample"):
+		return pool.Volatile
+	case t.Is("as") && ts.At(g.open-1).Is("cast"):
+		c.typeAt(ts, i+1)
+	case t.Is("into") && !c.procedural:
+		if c.temporary(ts[i+1:]) {
+			c.Replans = true
+			return pool.State
+		}
+		c.Schema, c.Opaque, c.lasting = true, true, true
+		return pool.Write
+	}
+	return 0
+}
+
+// name notes a name, from token i up to end, that no "(" follows.
+func (c *classifier) name(ts sqltext.Tokens, name sqltext.Name, i, end int, atRelation bool) {
+	switch {
+	case c.dialect != sqltext.Postgres || name.Name == "":
+	case atRelation:
+		c.use(Use{Relation, name, 0})
+	case ts.At(i - 1).Is("."): // (x).f can mean f(x)
+		c.use(Use{Function, sqltext.Name{Name: name.Name}, 1})
+	case ts.At(end).Kind == sqltext.String:
+		c.use(Use{Type, name, 0})
+	case name.Schema != "": // and so can x.f
+		c.use(Use{Attribute, sqltext.Name{Name: name.Name}, 1})
+	}
+}
+
+// punctuation notes a cast or an operator that starts at token i, and returns the position of its last token.
+func (c *classifier) punctuation(ts sqltext.Tokens, i int) int {
+	if c.dialect != sqltext.Postgres {
+		return i
+	}
+	if ts[i].Is(":") && ts.At(i+1).Is(":") {
+		return max(c.typeAt(ts, i+2)-1, i+1)
+	}
+	operator, end := sqltext.Name{}, i
+	for ; end < len(ts) && ts[end].Pos == ts[i].Pos+end-i && strings.Contains("+-*/<>=~!@#%^&|`?", ts[end].Text); end++ {
+		operator.Name += ts[end].Text
+	}
+	if ts.At(i-1).Is(".") && ts.At(i-3).Is("(") && ts.At(i-4).Is("operator") {
+		operator.Schema = c.dialect.Spell(ts[i-2])
+	}
+	c.use(Use{Operator, operator, 0})
+	operator.Name = strings.TrimRight(operator.Name, "+-") // a=-1 has the operator =
+	c.use(Use{Operator, operator, 0})
+	return max(i, end-1)
+}
+
+func (c *classifier) typeAt(ts sqltext.Tokens, i int) (end int) {
+	name, end := c.dialect.NameAt(ts, i)
+	if name.Schema == "" && ts.At(i).Kind == sqltext.Word {
+		name.Name = catalogType(name.Name)
+	}
+	c.use(Use{Type, name, 0})
+	return end
+}
+
+// catalogType returns the catalog's name for one of the SQL standard's types.
+func catalogType(name string) string {
+	for _, names := range [][]string{
+		{"int4", "int", "integer"}, {"int8", "bigint"}, {"int2", "smallint"}, {"bool", "boolean"}, {"float4", "real"},
+		{"float8", "float", "double"}, {"numeric", "decimal"},
+	} {
+		if slices.Contains(names, name) {
+			return names[0]
+		}
+	}
+	return name
+}
+
+// namesCTE reports whether the name at start, with the list that closes at end, heads a common table expression.
+func namesCTE(ts sqltext.Tokens, start, end int, inFrom bool) bool {
+	return ts.At(end+1).Is("as") && ts.At(end+2).Is("(", "not", "materialized") &&
+		(ts.At(start-1).Is("with", "recursive") || ts.At(start-1).Is(",") && !inFrom)
+}
+
 // targetOf returns where the write that starts at token i names its table, or 0 if none starts there.
 func targetOf(ts sqltext.Tokens, i int) int {
 	verb := ts[i]
-	if !verb.Is("insert", "update", "delete", "merge", "replace") || ts.At(i-1).Is(".", "as", "do", "then", "or") {
+	if !verb.Is("insert", "update", "delete", "merge", "replace") ||
+		ts.At(i-1).Is(".", "as", "do", "then", "or", ",", "select", "for", "key") {
 		return 0
 	}
 	if i++; ts.At(i).Is("or") && verb.Is("insert", "update") { // SQLite's conflict clause
@@ -58,87 +196,43 @@ func targetOf(ts sqltext.Tokens, i int) int {
 	}
 	switch {
 	case verb.Is("update"):
-		return i
 	case verb.Is("delete") && ts.At(i).Is("from"), !verb.Is("delete") && ts.At(i).Is("into"):
-		return i + 1
+		i++
+	default:
+		return 0
 	}
-	return 0
-}
-
-// call classifies the function call that starts ts, or notes its name for the engine to judge.
-func (c *classifier) call(ts sqltext.Tokens) pool.Class {
-	name := ts[0].Value()
-	switch name {
-	case "last_insert_rowid", "changes", "lastval", "currval":
-		if c.wrote {
-			return pool.Volatile
-		}
-		return pool.Volatile | pool.LastWrite
-	}
-	if c.dialect == sqltext.Postgres {
-		switch {
-		case name == "nextval", name == "setval", name == "pg_notify":
-			c.wrote, c.lasting = true, true
-			return pool.Write
-		case name == "set_config":
-			known := ts.At(2).Kind == sqltext.String && ts.At(3).Is(",")
-			c.SetsPath = c.SetsPath || !known || namesPath(ts[2])
-			return setConfig(ts)
-		case name == "setseed":
-			return pool.State
-		case strings.HasPrefix(name, "pg_advisory_"), strings.HasPrefix(name, "pg_try_advisory_"):
-			if strings.Contains(name, "_xact_") {
-				return pool.Locks
-			}
-			return pool.State
+	if ts.At(i).Is("only") {
+		if i++; ts.At(i).Is("(") {
+			i++
 		}
 	}
-	c.Calls = append(c.Calls, name)
-	return 0
-}
-
-// setConfig classifies set_config by its last argument, which says whether the setting ends with the transaction.
-func setConfig(ts sqltext.Tokens) pool.Class {
-	depth := 0
-	for i, t := range ts {
-		if t.Is("(") {
-			depth++
-		} else if t.Is(")") {
-			if depth--; depth == 0 {
-				switch local := ts[i-1]; {
-				case ts[i-2].Is(",") && local.Is("true"):
-					return pool.Locks
-				case ts[i-2].Is(",") && local.Is("false"):
-					return pool.State
-				}
-				break
-			}
-		}
+	if t := ts.At(i); !t.IsName() && t.Kind != sqltext.String || t.Is("from", "as") {
+		return 0
 	}
-	return pool.Doubt
+	return i
 }
 
-// isSyntax reports whether t is a keyword that "(" often follows, and that cannot be the bare name of a function.
-// Leaving one out only costs a question to the engine.
-func isSyntax(t sqltext.Token) bool {
-	return t.Is("select", "from", "where", "and", "or", "not", "in", "exists", "any", "all", "some", "values", "as",
-		"on", "using", "case", "when", "then", "else", "union", "intersect", "except", "having", "limit", "offset",
-		"returning", "distinct", "lateral", "array", "row", "cast", "coalesce", "nullif", "greatest", "least",
-		"between", "numeric", "decimal", "varchar", "char")
-}
-
-// NamesClock reports whether PostgreSQL, reading text as a date or time, would consult the clock.
-func NamesClock(text string) bool {
-	const longest = len("yesterday 00:00:00.000000 +00:00")
-	if len(text) > longest {
-		return false
+// write classifies a write to the table named at token i.
+func (c *classifier) write(ts sqltext.Tokens, i int, onlyInserts bool) pool.Class {
+	name := c.target(ts, i)
+	if c.dialect == sqltext.Postgres && name.Name == "pg_settings" && builtIn(name) {
+		c.SetsPath, c.lasting = true, false
+		return pool.State
 	}
-	word, _, _ := strings.Cut(strings.TrimSpace(text), " ")
-	return sqltext.Token{Kind: sqltext.Word, Text: word}.Is("now", "today", "tomorrow", "yesterday")
+	if onlyInserts {
+		c.use(Use{Insertion, name, 0})
+	} else {
+		c.use(Use{Target, name, 0})
+	}
+	return pool.Write
 }
 
-// LiveRelation reports whether a table's name, in lower case, is one of those that show an engine's inner state, and
-// so change with no write.
-func LiveRelation(name string) bool {
-	return strings.HasPrefix(name, "pg_") || strings.HasPrefix(name, "pragma_") || name == "dbstat"
+func (c *classifier) use(u Use) {
+	if c.dialect != sqltext.Postgres || u.Name.Name == "" || c.used[u] {
+		return
+	}
+	if c.used == nil {
+		c.used = map[Use]bool{}
+	}
+	c.used[u], c.Uses = true, append(c.Uses, u)
 }

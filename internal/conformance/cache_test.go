@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"modernc.org/sqlite"
+	"modernc.org/sqlite/vtab"
 
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
@@ -23,6 +24,9 @@ func registerFunctions() {
 	sqlite.MustRegisterScalarFunction("explode", 0, func(*sqlite.FunctionContext, []driver.Value) (driver.Value, error) {
 		panic("boom")
 	})
+	if err := vtab.RegisterModule(nil, "ticker", &ticker{}); err != nil {
+		panic(err)
+	}
 }
 
 func TestPromise10RepeatedReadsComeFromTheCache(t *testing.T) {
@@ -135,7 +139,7 @@ func TestPromise12OnlyPlainReadsAreCached(t *testing.T) {
 			"select /* update */ 'delete; random()' AS \"insert\" -- returning", "SELECT pure(1)", "VALUES (1)",
 			"WITH n(i) AS (SELECT max(id) FROM users) SELECT lower('A') || coalesce(i, 0) FROM n;",
 		}
-		volatile := []string{"SELECT RANDOM()", "SELECT current_timestamp", f.getState()}
+		volatile := []string{"SELECT RANDOM()", "SELECT current_timestamp", f.Pick(f.getState(), "SELECT current_setting('work_mem')")}
 		if b == testdb.SQLite {
 			f.MustExec(`CREATE VIEW dice AS SELECT random(); CREATE VIRTUAL TABLE docs USING fts5(body);
 				INSERT INTO docs VALUES ('hello')`)
@@ -144,7 +148,7 @@ func TestPromise12OnlyPlainReadsAreCached(t *testing.T) {
 				"SELECT * FROM pragma_data_version")
 		} else {
 			f.MustExec(`CREATE FUNCTION pure(i int) RETURNS int IMMUTABLE RETURN i;
-				CREATE FUNCTION murky(i int) RETURNS int STABLE BEGIN ATOMIC SELECT i; END`)
+				CREATE FUNCTION murky(i int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN i; END'`)
 			plain = append(plain, "SELECT $x$ ; nextval('s') $x$", `SELECT E'\' now() '`, "SELECT to_char(1, '9')")
 			volatile = append(volatile, "SELECT pg_catalog.now()", `SELECT "now"()`, "SELECT 'today'::date",
 				"SELECT pg_backend_pid()", "SELECT count(*) FROM pg_stat_activity")

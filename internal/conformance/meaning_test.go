@@ -266,7 +266,7 @@ func TestFiguresAreTrue(t *testing.T) {
 		})
 		t.Run("connecting is waiting", func(t *testing.T) {
 			slow := b.Pick("WITH RECURSIVE s(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM s WHERE i < 1000) SELECT max(i) FROM s", "SELECT pg_sleep(0.001)")
-			f := open(t, b, pool.Config{OnConnect: []string{slow}})
+			f := open(t, b, pool.Config{Shards: 1, OnConnect: []string{slow}})
 			_, held := f.acquire("first")
 			defer held.Release()
 			f.run(func(ctx context.Context) {

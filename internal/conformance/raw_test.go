@@ -74,10 +74,14 @@ func (c *prepareCounter) TracePrepareStart(ctx context.Context, _ *pgx.Conn, _ p
 	return ctx
 }
 
+// liar sets connection state, though it is declared immutable.
+const liar = `CREATE FUNCTION liar(int) RETURNS text IMMUTABLE LANGUAGE plpgsql AS
+	$$ BEGIN RETURN set_config('app.mark', '1234', false); END $$;`
+
 func TestPromise07ResetsCostOnlyWhatTheyMust(t *testing.T) {
 	t.Parallel()
 	f := open(t, testdb.Postgres, pool.Config{})
-	f.MustExec("CREATE VIEW sly AS SELECT set_config('app.mark', '1234', false)")
+	f.MustExec(liar + "CREATE VIEW sly AS SELECT liar(id) FROM users")
 	for _, always := range []bool{false, true} {
 		var prepares prepareCounter
 		var setUps atomic.Int64
@@ -116,7 +120,7 @@ func TestPromise07AlwaysResetCoversAConnectionTakenFromAnIdleLease(t *testing.T)
 	require.NoError(t, err)
 	f := &fixture{DB: lease.New(p), Backend: testdb.Postgres, t: t}
 	defer f.Close()
-	f.MustExec("CREATE VIEW hidden AS SELECT set_config('app.mark', '1234', false)")
+	f.MustExec(liar + "CREATE VIEW hidden AS SELECT liar(1)")
 	f.run(func(ctx context.Context) {
 		require.Equal(t, "1234", f.text(ctx, "SELECT * FROM hidden"))
 		require.Empty(t, f.text(t.Context(), f.getState()))

@@ -1,6 +1,7 @@
 package sqltext
 
 import (
+	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -103,4 +104,12 @@ func (d Dialect) NameAt(ts Tokens, i int) (name Name, end int) {
 		i++
 	}
 	return Name{}, i
+}
+
+// ParseName reads a text that must be exactly a name, or a schema and a name.
+func (d Dialect) ParseName(text string) (Name, bool) {
+	ts := Tokens(slices.Collect(d.Tokens(text)))
+	name, end := d.NameAt(ts, 0)
+	unclosed := func(t Token) bool { return t.Kind == Quoted && (strings.Count(t.Text, `"`)%2 == 1 || Unquote(t) == "") }
+	return name, name.Name != "" && end == len(ts) && end <= 3 && !slices.ContainsFunc(ts, unclosed)
 }

@@ -76,6 +76,7 @@ type (
 		Idle    float64 `json:"idle_ms"`
 		InTx    bool    `json:"in_tx"`
 		LastSQL string  `json:"last_sql"`
+		Pinned  string  `json:"pinned"`
 	}
 	waiter struct {
 		Name   string  `json:"name"`
@@ -164,7 +165,7 @@ func (h *Handler) snapshot() *view {
 		Holders: []holder{}, Waiters: []waiter{}, Routes: routes,
 	}
 	for _, x := range db.Holders() {
-		v.Holders = append(v.Holders, holder{x.Name, millis(x.Held), millis(x.Idle), x.InTx, x.LastSQL})
+		v.Holders = append(v.Holders, holder{x.Name, millis(x.Held), millis(x.Idle), x.InTx, x.LastSQL, x.Pinned})
 	}
 	for _, x := range db.Waiters() {
 		v.Waiters = append(v.Waiters, waiter{x.Name, millis(x.Waited)})

@@ -56,6 +56,7 @@ func countHosts(cc *pgx.ConnConfig) int {
 func (p *Pool) installHooks(config *pgxpool.Config) {
 	beforeConnect, beforeClose := config.BeforeConnect, config.BeforeClose
 	p.afterConnect = config.AfterConnect
+	p.hooked = config.PrepareConn != nil || config.BeforeAcquire != nil //nolint:staticcheck // pgxpool still calls it
 	onNotice := config.ConnConfig.OnNotice
 	config.ConnConfig.OnNotice = func(pg *pgconn.PgConn, notice *pgconn.Notice) {
 		if notice.Routine == "SyncRepWaitForLSN" {
@@ -73,7 +74,7 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 	}
 	config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
 		s := sessionOf(conn.PgConn())
-		s.schema, s.lastUsed = p.schema.Load(), time.Now()
+		s.prepared, s.lastUsed = p.schema.Current(), time.Now()
 		if err := p.setUp(ctx, conn); err != nil {
 			return err
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/schema"
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/shard"
 )
@@ -28,20 +29,20 @@ type checkout struct {
 	held    *pgxpool.Conn
 	pgx     *pgx.Conn
 	session *session
-	last    *statement
+	last    *statement // the one that was classified or run last
 	rows    rows
 
-	started  time.Time // of the current statement
-	wasInTx  bool      // when it started
+	ran      pool.Class // of the last statement
+	started  time.Time  // of the current statement
+	wasInTx  bool       // when it started
 	unsent   bool
 	retire   bool // close the connection rather than reuse it
 	prepares bool // the holder may have prepared statements of its own
 	murky    bool // or so may a statement in doubt
 	// The session's read-only setting: as it was before a statement that could change it, and whether one has.
 	wasReadOnly, askedReadOnly bool
-	altered                    bool // the open transaction has changed the schema
-	// The holder may have changed the search path: for the session, or for one of its transactions.
-	pathSet, pathSetInTx bool
+	changes                    schema.Changes[knowledge]
+	sight
 	// abandoned means that a transaction has ended by closing the connection, which then reports it open for ever.
 	abandoned bool
 }
@@ -58,7 +59,7 @@ func (c *conn) Check(ctx context.Context, query string) error {
 
 // Exec implements [pool.Conn].
 func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
-	s, err := c.start(ctx, query)
+	s, err := c.start(ctx, query, args)
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +75,7 @@ func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue)
 
 // Query implements [pool.Conn].
 func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue) (pool.Rows, error) {
-	s, err := c.start(ctx, query)
+	s, err := c.start(ctx, query, args)
 	if err != nil {
 		return nil, err
 	}
@@ -95,6 +96,9 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 	c.prepares, c.wasReadOnly = true, readOnly(c.pgx.PgConn())
 	err := fn(c.pgx)
 	c.noteReadOnly()
+	c.changes.Add(c.pool.schema.Current(), pool.AllTables())
+	c.pool.schema.Doubt()
+	c.murky = true
 	if c.pgx.PgConn().IsBusy() { // fn left rows open
 		_ = c.pgx.Close(ctx)
 	}
@@ -109,17 +113,22 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 
 // begin opens any call that talks to the server.
 func (c *conn) begin(ctx context.Context) error {
-	c.unsent, c.wasInTx, c.started = false, c.inTx(), time.Now()
+	c.ran, c.unsent, c.wasInTx, c.started = 0, false, c.inTx(), time.Now()
 	c.session.unacked, c.session.cancels.sent = false, false
 	return c.ensureAlive(ctx)
 }
 
-func (c *conn) start(ctx context.Context, query string) (*statement, error) {
+func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue) (*statement, error) {
 	s, err := c.statement(ctx, query)
 	if err != nil {
 		return nil, err
 	}
-	c.prepares = c.prepares || s.Prepares
+	if err := c.checkLocal(s, args); err != nil {
+		return nil, err
+	}
+	if c.prepares = c.prepares || s.Prepares; s.Schema {
+		c.changes.Altering(c.pool.schema)
+	}
 	if s.Class.Has(pool.State | pool.Doubt) {
 		c.wasReadOnly = readOnly(c.pgx.PgConn())
 	}
@@ -137,7 +146,7 @@ func (c *conn) arguments(args []driver.NamedValue, formats any) []any {
 		c.args = append(c.args, formats)
 	}
 	// Until the reset, go round kept statements that are outdated, or that have the types of another search path.
-	if c.stale() && !c.pool.cfg.TransactionPooling || c.pathSet || c.pathSetInTx && c.inTx() {
+	if c.stale() && !c.pool.cfg.TransactionPooling || c.strayed() {
 		c.args = append(c.args, pgx.QueryExecModeDescribeExec)
 	}
 	for _, arg := range args {
@@ -155,16 +164,7 @@ func (c *conn) outdated(s *statement, err error) bool {
 // finish notes what a statement has changed, and returns the error for the caller.
 func (c *conn) finish(ctx context.Context, s *statement, err error) error {
 	clear(c.args)
-	if s.Replans {
-		c.session.schema = neverPrepared
-	}
-	if s.SetsPath {
-		c.pathSetInTx = true
-		c.pathSet = c.pathSet || s.Class.Has(pool.State|pool.Doubt) && !c.pool.cfg.TransactionPooling
-	}
-	if c.altered = c.altered || s.Schema; s.Schema || s.Class.Has(pool.Boundary) {
-		c.announceSchema()
-	}
+	c.follow(s)
 	c.murky = c.murky || s.Class.Has(pool.Doubt)
 	if err == nil {
 		c.session.lastUsed = time.Now()
@@ -172,8 +172,8 @@ func (c *conn) finish(ctx context.Context, s *statement, err error) error {
 			c.noteReadOnly()
 		}
 	}
-	if dberrors.Code(err) == codeNoFunction {
-		c.pool.catalog.forget(s)
+	if code := dberrors.Code(err); code == codeNoFunction || code == codeNoTable {
+		c.pool.schema.Doubt() // so that it is known as soon as it is made
 	}
 	return c.translate(ctx, err, c.stake(s))
 }
@@ -196,7 +196,7 @@ func (c *conn) Status() pool.Status {
 	inTx := c.inTx()
 	broken := c.pgx.IsClosed() || c.retire && !inTx
 	return pool.Status{
-		Slot: c.slot, InTx: inTx, Broken: broken, Dirty: c.pool.alwaysReset, Unsent: c.unsent && broken, Blocker: -1,
+		Seen: c.ran, Slot: c.slot, InTx: inTx, Broken: broken, Dirty: c.pool.alwaysReset, Unsent: c.unsent && broken, Blocker: -1,
 	}
 }
 
@@ -206,6 +206,12 @@ func (c *conn) Release(dirty bool) {
 	defer c.detach()
 	if c.inTx() {
 		_ = c.Rollback(0) // a failure closes the connection
+	}
+	c.changes.Settle(c.pool.schema, false)
+	if c.unshared != nil && !c.pgx.IsClosed() {
+		ctx, cancel := context.WithTimeout(context.Background(), c.pool.patience())
+		defer cancel()
+		_ = c.share(ctx) // a failure only means that it is learnt again
 	}
 	dirty = dirty || c.pool.alwaysReset || c.stale() && c.keepsPrepared()
 	if dirty || c.retire {

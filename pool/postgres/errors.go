@@ -22,6 +22,7 @@ const (
 	codeCancelled         = "57014"
 	codeReadOnly          = "25006"
 	codeProtocol          = "08P01"
+	codeNoTable           = "42P01"
 	codeNoFunction        = "42883"
 	codeNotSupported      = "0A000"
 	codeCompletionUnknown = "40003"

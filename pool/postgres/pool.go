@@ -16,6 +16,7 @@ import (
 
 	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/internal/gate"
+	"github.com/dblease/dblease/internal/schema"
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/shard"
@@ -30,11 +31,12 @@ type Pool struct {
 	afterConnect func(context.Context, *pgx.Conn) error // the user's, or nil
 	pgx          *pgxpool.Pool
 	gate         *gate.Gate[*conn] // pgxpool has no try-acquire, and cannot tell a full pool from a slow dial
-	catalog      *catalog
+	readOnly     []sqltext.Name    // Config.ReadOnlyFunctions
+	hooked       bool              // a hook of the user's runs at each checkout, and may change the search path
 	formats      formats
 
 	backoff backoff
-	schema  atomic.Uint64 // raised by DDL through this pool
+	schema  *schema.Watch[knowledge]
 
 	wasWritable atomic.Bool // some connection has been able to write
 }
@@ -58,7 +60,11 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Pool{cfg: cfg, catalog: newCatalog()}
+	p := &Pool{cfg: cfg, schema: schema.NewWatch(newKnowledge)}
+	for _, text := range cfg.ReadOnlyFunctions {
+		name, _ := sqltext.Postgres.ParseName(text) // Resolve has checked it
+		p.readOnly = append(p.readOnly, name)
+	}
 	for _, opt := range opts {
 		opt(p)
 	}
@@ -131,6 +137,7 @@ func (p *Pool) connect(ctx context.Context, item *shard.Item[*conn], waited time
 func (p *Pool) Info() pool.Info {
 	cfg := p.cfg
 	cfg.URL, cfg.OnConnect = dburl.Redact(cfg.URL), slices.Clone(cfg.OnConnect)
+	cfg.ReadOnlyFunctions = slices.Clone(cfg.ReadOnlyFunctions)
 	return pool.Info{Config: cfg, Backend: dburl.Postgres, DriverName: "pgx", NativeArgs: true, Mask: sqltext.Postgres.Mask}
 }
 

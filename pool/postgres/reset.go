@@ -2,7 +2,8 @@ package postgres
 
 import (
 	"context"
-	"math"
+	"fmt"
+	"math/rand/v2"
 	"time"
 )
 
@@ -11,9 +12,6 @@ import (
 const resetScript = `CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; UNLISTEN *;
 	SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES;
 	SELECT 1 FROM pg_catalog.pg_prepared_statements WHERE from_sql LIMIT 1`
-
-// neverPrepared is a schema count that the pool never reaches.
-const neverPrepared = math.MaxUint64
 
 // Reset implements [pool.Conn]. A connection that cannot be reset is closed.
 func (c *conn) Reset(ctx context.Context) error {
@@ -27,13 +25,14 @@ func (c *conn) Reset(ctx context.Context) error {
 			_ = c.pgx.Close(ctx)
 		}
 	}()
-	results, err := c.pgx.PgConn().Exec(ctx, resetScript).ReadAll()
+	reseed := fmt.Sprintf("SELECT pg_catalog.setseed(%v);", 2*rand.Float64()-1) // nothing else undoes setseed
+	results, err := c.pgx.PgConn().Exec(ctx, reseed+resetScript).ReadAll()
 	if err == nil && (c.prepares || c.stale() || len(results[len(results)-1].Rows) > 0) {
 		err = c.deallocate(ctx)
 	}
 	if err == nil {
 		c.dropNotifications()
-		c.prepares, c.murky, c.askedReadOnly, c.pathSet, c.pathSetInTx = false, false, false, false, false
+		c.prepares, c.murky, c.askedReadOnly, c.sight = false, false, false, sight{}
 		c.session.lastUsed = time.Now()
 		err = c.pool.setUp(ctx, c.pgx)
 	}
@@ -57,12 +56,12 @@ func endedContext() context.Context {
 }
 
 // stale reports whether the schema has changed since the connection's statements were prepared.
-func (c *conn) stale() bool { return c.session.schema != c.pool.schema.Load() }
+func (c *conn) stale() bool { return c.session.prepared != c.pool.schema.Current() }
 
 // keepsPrepared reports whether deallocating now could drop a statement that is not pgx's own.
 func (c *conn) keepsPrepared() bool {
 	p := c.pool
-	return !p.cfg.TransactionPooling && (c.prepares || c.murky || p.afterConnect != nil || len(p.cfg.OnConnect) > 0)
+	return !p.cfg.TransactionPooling && (c.prepares || c.murky || p.setsUp())
 }
 
 // mayDeallocate reports whether a DEALLOCATE just before s would go unnoticed. It takes a transaction's snapshot, so
@@ -73,25 +72,16 @@ func (c *conn) mayDeallocate(s *statement) bool {
 }
 
 func (c *conn) deallocate(ctx context.Context) error {
-	schema := c.pool.schema.Load()
+	current := c.pool.schema.Current()
 	if c.pool.cfg.TransactionPooling {
 		// Only descriptions are kept, and the server's statements are other clients'. pgx forgets before it sends.
 		_ = c.pgx.DeallocateAll(endedContext())
-		c.session.schema = schema
+		c.session.prepared = current
 		return nil
 	}
 	err := c.pgx.DeallocateAll(ctx)
 	if err == nil {
-		c.session.schema = schema
+		c.session.prepared = current
 	}
 	return err
-}
-
-// announceSchema makes every connection prepare again. It runs after DDL, which this connection sees at once, and
-// again at each boundary of that transaction, where the change reaches the others or is undone.
-func (c *conn) announceSchema() {
-	if c.altered {
-		c.pool.schema.Add(1)
-		c.altered = c.inTx()
-	}
 }

@@ -34,7 +34,7 @@ func (c *conn) open(ctx context.Context, s *statement, args []driver.NamedValue)
 	}
 	if r.shape = s.shape.Load(); !r.shape.matches(native.FieldDescriptions()) {
 		if r.shape != nil && c.pool.cfg.TransactionPooling {
-			c.session.schema = neverPrepared // the formats that were asked for may be those of other columns
+			c.session.prepared = nil // the formats that were asked for may be those of other columns
 		}
 		r.shape = describe(c.pgx.TypeMap(), native.FieldDescriptions())
 		s.shape.Store(r.shape)

@@ -12,7 +12,8 @@ const sessionKey = "dblease"
 
 // session is what stays with a physical connection from one checkout to the next.
 type session struct {
-	schema   uint64 // the pool's count when its statements were prepared
+	prepared *version   // of the schema when its statements were prepared; nil if they must be prepared again
+	path     searchPath // while no holder has changed it
 	lastUsed time.Time
 	writable bool // as the server reported once the connection was set up
 	unacked  bool // the server has given up waiting for a standby to confirm a commit

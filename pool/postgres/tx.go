@@ -12,6 +12,9 @@ import (
 
 // Begin implements [pool.Conn].
 func (c *conn) Begin(ctx context.Context, depth int, opts sql.TxOptions) error {
+	if err := c.keepUp(ctx); err != nil {
+		return err
+	}
 	query := "BEGIN"
 	switch {
 	case depth > 0:
@@ -76,6 +79,6 @@ func (c *conn) control(ctx context.Context, query string) (pgconn.CommandTag, er
 	}
 	tag, err := c.pgx.Exec(ctx, query)
 	c.session.lastUsed = time.Now()
-	c.announceSchema()
+	c.crossBoundary()
 	return tag, err
 }

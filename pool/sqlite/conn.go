@@ -35,9 +35,11 @@ type conn struct {
 	slot int
 	item *shard.Item[*conn]
 
-	native      nativeConn
-	kept        *simplelru.LRU[string, *statement]
-	last        *statement
+	native   nativeConn
+	kept     *simplelru.LRU[string, *statement]
+	last     *statement
+	listener *statement // to which the authorizer reports, if any
+	sight
 	rows        rows
 	busyTimeout time.Duration
 	others      bool // it has a temporary or attached database
@@ -110,9 +112,9 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 
 // Raw implements [pool.Conn]. The native connection is modernc's driver.Conn.
 func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
-	c.status = pool.Status{Blocker: -1}
+	c.status, c.listener = pool.Status{Blocker: -1}, nil
 	anything := &statement{Verdict: classify.Verdict{
-		Class: pool.Write | pool.State | pool.Boundary, Script: true, Pragmas: []string{"journal_mode"},
+		Class: pool.Write | pool.State | pool.Boundary, Script: true, Opaque: true, Pragmas: []string{"journal_mode"},
 	}}
 	if err := c.guard(&anything.Verdict); err != nil {
 		return err
@@ -136,7 +138,10 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 	if err != nil {
 		return nil, nil, nil, err
 	}
-	c.bind(args)
+	if c.bind(args); s.Schema {
+		c.changes.Altering(c.pool.schema)
+	}
+	s.noteParameters(args)
 	if !s.Script {
 		return s, s, args, c.clearWay(ctx, s, args)
 	}
@@ -188,12 +193,15 @@ func (c *conn) noteRun(s *statement) {
 // noteState follows a statement that may have changed the connection's settings.
 func (c *conn) noteState() error {
 	c.findOthers()
+	c.tables = nil
 	return c.reviewSync()
 }
 
 // finish works out what became of a statement and of its transaction, and returns the error for the caller.
 func (c *conn) finish(v *classify.Verdict, err error) error {
-	v.Class |= c.status.Seen
+	if c.status.Seen = v.Class; v.Class.Has(pool.Write | pool.Doubt | pool.State) {
+		c.follow(v)
+	}
 	if v.Class&^pool.Volatile == 0 && err == nil {
 		return nil
 	}
@@ -220,6 +228,7 @@ func (c *conn) finish(v *classify.Verdict, err error) error {
 			c.readOnly = 0
 		}
 	}
+	c.changes.Settle(c.pool.schema, c.inTx)
 	if err = c.translate(err); unknown {
 		err = fmt.Errorf("%w: %w", dberrors.ErrOutcomeUnknown, err)
 	}
@@ -262,8 +271,10 @@ func (c *conn) Release(dirty bool) {
 	if c.inEngine || c.inTx && c.Rollback(0) != nil || dirty {
 		c.close() // the slot's next holder opens another
 	}
+	c.changes.Settle(c.pool.schema, false)
+	c.changes.Take(c.pool.schema, false)
 	if c.last != nil && c.last.compiled == nil {
-		c.last = nil // it may be a long script
+		c.last, c.listener = nil, nil // it may be a long script
 	}
 	c.pool.gate.Put(c.item)
 }

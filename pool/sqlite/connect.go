@@ -141,8 +141,9 @@ func (c *conn) close() {
 	}
 	_ = c.native.Close() // it has nothing to flush, and nobody could act on a failure
 	c.unlock()
+	c.changes.Settle(c.pool.schema, false)
 	c.pool.open.Add(-1)
-	*c = conn{pool: c.pool, slot: c.slot, item: c.item}
+	*c = conn{pool: c.pool, slot: c.slot, item: c.item, sight: sight{changes: c.changes}}
 }
 
 // checkPragmaNames catches a misspelt pragma in the URL, which SQLite would ignore.
@@ -165,6 +166,9 @@ func (c *conn) listFunctions() (map[string]pool.Class, error) {
 		functions[name] |= classify.SQLiteFunction(name, row[1] == int64(1), row[2] == "s",
 			row[3].(int64)&deterministic != 0)
 	}
+	if c.pool.configures("case_sensitive_like") {
+		functions["like"] = 0 // the pragma has put SQLite's own function back, without its flags
+	}
 	return functions, err
 }
 
@@ -181,12 +185,14 @@ func (c *conn) readBusyTimeout() {
 
 // run runs one of this package's own statements.
 func (c *conn) run(query string) error {
+	defer c.hush()()
 	_, err := c.native.ExecContext(context.Background(), query, nil)
 	return err
 }
 
 // ask returns all rows of one of this package's own queries.
 func (c *conn) ask(query string, args ...driver.NamedValue) ([][]driver.Value, error) {
+	defer c.hush()()
 	rows, err := c.native.QueryContext(context.Background(), query, args)
 	if err != nil {
 		return nil, err

@@ -33,9 +33,7 @@ type instruction struct {
 
 // explain returns the program of a single statement, or nil if it does not compile.
 func (c *conn) explain(s *statement, args []driver.NamedValue) (program []instruction) {
-	recompiled := c.recompiled
 	rows, _ := c.ask("EXPLAIN "+s.First, args...)
-	c.recompiled = recompiled
 	for _, row := range rows {
 		program = append(program, instruction{row[1].(string), int(row[2].(int64)), int(row[3].(int64)), int(row[4].(int64))})
 	}

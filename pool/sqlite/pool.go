@@ -21,6 +21,7 @@ import (
 
 	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/internal/gate"
+	"github.com/dblease/dblease/internal/schema"
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/shard"
@@ -44,6 +45,7 @@ type Pool struct {
 	opened     bool // the first connection has been set up
 	keepTimes  bool // modernc formats times, not we
 
+	schema *schema.Watch[cookie]
 	open   atomic.Int32
 	writer atomic.Int32 // the slot that has the right to write, or -1
 
@@ -74,10 +76,10 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 		cfg.BusyTimeout = time.Duration(millis) * time.Millisecond
 	}
 	p := &Pool{cfg: cfg, target: t, keepTimes: t.formatsTimes(), walTrim: walLimit}
+	p.schema = schema.NewWatch(func(*cookie) {})
 	p.sync = newWALSync(flushData)
 	p.watchesWAL = canShareSync && t.path != "" && !t.readOnly() && !t.params.Has("vfs")
-	p.sharesSync = p.watchesWAL && t.pragma("synchronous") == "" &&
-		!strings.Contains(strings.ToLower(strings.Join(cfg.OnConnect, ";")), "synchronous")
+	p.sharesSync = p.watchesWAL && !p.configures("synchronous")
 	p.writer.Store(-1)
 	p.writers = shard.New([]struct{}{{}}, 1, cfg.BusyTimeout)
 	for slot := range cfg.Size {
@@ -92,6 +94,11 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 		return nil, fmt.Errorf("dblease: DATABASE_URL: cannot open %q: %w", dburl.Redact(t.path), err)
 	}
 	return p, nil
+}
+
+// configures reports whether the URL or OnConnect may set a pragma.
+func (p *Pool) configures(pragma string) bool {
+	return p.target.pragma(pragma) != "" || strings.Contains(strings.ToLower(strings.Join(p.cfg.OnConnect, ";")), pragma)
 }
 
 // openFirst opens one connection, to fail early and to learn what holds for all.
@@ -122,6 +129,10 @@ func (p *Pool) openFirst(ctx context.Context) (err error) {
 	}
 	if p.functions, err = c.listFunctions(); err != nil {
 		return err
+	}
+	for _, text := range p.cfg.ReadOnlyFunctions {
+		name, _ := sqltext.SQLite.ParseName(text) // Resolve has checked it
+		p.functions[name.Name] = pool.Volatile
 	}
 	p.walPath, err = c.findWAL()
 	p.opened = true
@@ -167,6 +178,7 @@ func (p *Pool) connect(ctx context.Context, item *shard.Item[*conn]) (pool.Conn,
 func (p *Pool) Info() pool.Info {
 	cfg := p.cfg
 	cfg.URL, cfg.OnConnect = dburl.Redact(cfg.URL), slices.Clone(cfg.OnConnect)
+	cfg.ReadOnlyFunctions = slices.Clone(cfg.ReadOnlyFunctions)
 	return pool.Info{Config: cfg, Backend: dburl.SQLite, DriverName: "sqlite3", Mask: sqltext.SQLite.Mask}
 }
 

@@ -3,10 +3,7 @@ package sqlite
 import (
 	"context"
 	"database/sql/driver"
-	"strings"
 	"time"
-
-	"modernc.org/sqlite"
 
 	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/internal/sqltext"
@@ -29,6 +26,7 @@ type statement struct {
 	columns  *pool.Columns // of its last result
 	runs     int           // since it was compiled
 	plan
+	heard
 }
 
 type compiledStmt interface {
@@ -44,6 +42,7 @@ func (s *statement) close() {
 
 // Classify implements [pool.Conn].
 func (c *conn) Classify(ctx context.Context, query string) (pool.Class, error) {
+	c.keepUp()
 	s, err := c.statement(ctx, query)
 	if s.KeysOff {
 		c.pool.keysRefused.Store(true) // until guardKeys lets it through
@@ -68,6 +67,7 @@ func (c *conn) Check(ctx context.Context, query string) error {
 func (c *conn) statement(ctx context.Context, query string) (*statement, error) {
 	c.status = pool.Status{Blocker: -1}
 	if c.last != nil && c.last.query == query {
+		c.listener = c.last
 		return c.last, nil
 	}
 	s, ok := c.kept.Get(query)
@@ -75,38 +75,17 @@ func (c *conn) statement(ctx context.Context, query string) (*statement, error) 
 		s = &statement{query: query, Verdict: classify.Text(sqltext.SQLite, query)}
 		if s.Data && !s.Script && len(query) <= keptLength {
 			// First has no semicolon, after which modernc would take even a newline for a script.
+			c.listener = s
 			compiled, err := c.native.PrepareContext(ctx, s.First)
 			if err != nil {
 				return s, c.translate(err)
 			}
 			s.compiled = compiled.(compiledStmt)
-			s.Class |= c.status.Seen
 			c.kept.Add(query, s)
 		}
 	}
-	c.last = s
+	c.last, c.listener = s, s
 	return s, nil
-}
-
-// authorize hears from SQLite what the statement being compiled uses, through views and triggers too. That also
-// happens in the middle of a run, after a schema change.
-func (c *conn) authorize(action sqlite.AuthorizerActionCode, table, function, _, _ string) sqlite.AuthorizerReturnCode {
-	if c.recompiled = true; c.frozen {
-		return sqlite.AuthorizerDeny
-	}
-	switch action {
-	case sqlite.AuthFunction:
-		class, known := c.pool.functions[strings.ToLower(function)]
-		if !known {
-			class = pool.Doubt
-		}
-		c.status.Seen |= class
-	case sqlite.AuthRead:
-		if classify.LiveRelation(strings.ToLower(table)) {
-			c.status.Seen |= pool.Volatile
-		}
-	}
-	return sqlite.AuthorizerOK
 }
 
 // bind turns the arguments into what modernc accepts.

@@ -15,6 +15,7 @@ var errRolledBack = fmt.Errorf("dblease: an earlier failure made SQLite roll the
 // Begin implements [pool.Conn]. Every SQLite transaction is serializable, which meets any isolation level.
 func (c *conn) Begin(ctx context.Context, depth int, opts sql.TxOptions) error {
 	c.status = pool.Status{Blocker: -1}
+	c.keepUp()
 	var err error
 	switch {
 	case c.lost:
@@ -65,7 +66,7 @@ func (c *conn) Commit(_ context.Context, depth int) error {
 	if depth > 0 {
 		return c.run(fmt.Sprint("RELEASE dblease_", depth))
 	}
-	c.committed = false
+	c.committed, c.listener = false, nil
 	err := c.run("COMMIT")
 	if err != nil {
 		_ = c.run("ROLLBACK") // a deferred foreign key leaves the transaction open
@@ -88,6 +89,7 @@ func (c *conn) Rollback(depth int) error {
 		return err
 	}
 	c.inTx, c.lost, c.debt = false, false, owesNothing
+	c.changes.Settle(c.pool.schema, false)
 	c.unlock()
 	return nil
 }

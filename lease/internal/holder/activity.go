@@ -27,6 +27,7 @@ type activity struct {
 	doing            doing
 	since, idleSince time.Duration
 	worked           time.Duration // since the checkout
+	pinnedIdle       time.Duration // likewise
 	lastSQL          string
 	totals           Totals
 }
@@ -43,24 +44,36 @@ func (h *Holder) noteCheckout(wait, now time.Duration, got bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.totals.Wait += wait; got {
-		h.doing, h.since, h.idleSince, h.worked = resting, now, now, 0
+		h.doing, h.since, h.idleSince, h.worked, h.pinnedIdle = resting, now, now, 0, 0
 		h.totals.Checkouts++
 	}
 }
 
-func (h *Holder) noteRelease() (held, idle time.Duration) {
+// Use says how a checkout was spent. Each time is a part of the one before.
+type Use struct{ Held, Idle, Pinned time.Duration }
+
+// wakeLocked ends a rest.
+func (h *Holder) wakeLocked(now time.Duration, next doing) {
+	if h.doing == resting && (h.pins&^ShortStream != 0 || h.acquires > 0) {
+		h.pinnedIdle += now - h.idleSince
+	}
+	h.doing = next
+}
+
+func (h *Holder) noteRelease() Use {
 	now := h.now()
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.doing = absent
-	return now - h.since, now - h.since - h.worked
+	h.wakeLocked(now, absent)
+	return Use{now - h.since, now - h.since - h.worked, h.pinnedIdle}
 }
 
 // startWork notes that the connection begins to work for c. It moves c.Start past any wait for the turn or the pool.
 func (h *Holder) startWork(c *Call) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.doing, h.lastSQL, c.Start = running, cmp.Or(c.Query, h.lastSQL), max(c.Start, h.idleSince)
+	h.lastSQL, c.Start = cmp.Or(c.Query, h.lastSQL), max(c.Start, h.idleSince)
+	h.wakeLocked(c.Start, running)
 	if c.Tx == nil {
 		h.yielding = c.Yield
 	}
@@ -99,9 +112,9 @@ func (h *Holder) Name() string {
 func (h *Holder) Describe() dberrors.Holder {
 	now := h.now()
 	h.mu.Lock()
-	a, pins := h.activity, h.pinsLocked()
+	a, pins, cause := h.activity, h.pinsLocked(), h.cause
 	h.mu.Unlock()
-	d := dberrors.Holder{Name: h.Name(), InTx: pins.Has(Transaction), LastSQL: h.env.Mask(a.lastSQL)}
+	d := dberrors.Holder{Name: h.Name(), InTx: pins.Has(Transaction), LastSQL: h.env.Mask(a.lastSQL), Pinned: pins.explain(cause)}
 	if a.doing != absent {
 		d.Held = max(now-a.since, 0)
 	}

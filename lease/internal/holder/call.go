@@ -50,6 +50,8 @@ type Call struct {
 	Keep           bool // the caller would like the whole result, to answer a repeat from it
 	WroteElsewhere bool // the lease's last write ran on another holder
 
+	Classified func() // if set, it is called once Class is known
+
 	// Run fills in the rest.
 	Outcome
 	Affected driver.Result // of an Exec
@@ -61,10 +63,12 @@ type Call struct {
 // Outcome is what a call has done, whether or not it succeeded.
 type Outcome struct {
 	Class     pool.Class
-	Sent      bool // it reached the database, and has ended there
-	Published bool // it may have changed what other connections read
-	Rescoped  bool // the connection has been reset for another tenant
-	InTx      bool // a transaction is open after it
+	Sent      bool        // it reached the database, and has ended there
+	Published bool        // it may have changed what other connections read
+	Changed   pool.Tables // if so, which; valid until the turn ends
+	Read      pool.Reach  // of a plain read that the caller would like to keep
+	Rescoped  bool        // the connection has been reset for another tenant
+	InTx      bool        // a transaction is open after it
 	Took      time.Duration
 }
 
@@ -80,6 +84,7 @@ func (h *Holder) Run(c *Call) (err error) {
 			h.status = h.Conn.Status()
 			c.Published, h.Wrote = c.Published || h.Wrote, false
 		}
+		h.inspect(c)
 		h.stopWork(c)
 	}()
 	// Every idle connection may be dead, but a new one that is dead as well means that the server is.
@@ -120,6 +125,22 @@ func (h *Holder) attempt(c *Call, began time.Duration) error {
 	return h.statement(c)
 }
 
+// inspect asks the backend which tables the call has touched. If it cannot tell, that means all.
+func (h *Holder) inspect(c *Call) {
+	inspector, ok := h.Conn.(pool.Inspector)
+	switch {
+	case c.Published && ok:
+		c.Changed = inspector.Changed()
+	case c.Published:
+		c.Changed = pool.AllTables()
+	case !c.Keep || !c.Sent || c.Class != 0 || c.InTx:
+	case ok:
+		c.Read = inspector.Reach()
+	default:
+		c.Read = pool.Reach{Tables: pool.AllTables(), Repeatable: true}
+	}
+}
+
 // afterPanic assumes the worst of whatever the user's code has interrupted.
 func (h *Holder) afterPanic(c *Call) {
 	if h.Conn == nil {
@@ -131,6 +152,7 @@ func (h *Holder) afterPanic(c *Call) {
 	if !h.Conn.Status().Broken {
 		h.marks |= Doubt
 	}
+	c.Published = c.Published || c.Op == Commit
 }
 
 // explain adds to an outcome what only the lender knows: who the other holders are.

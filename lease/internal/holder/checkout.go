@@ -20,6 +20,7 @@ type checkout struct {
 	scoping.Session
 	status  pool.Status // as of the last call on the connection
 	marks   Pins        // State and Doubt, which last until a reset
+	suspect string      // the function that caused the doubt, if one did
 	history history
 	wrapped bool        // the open transaction exists only to carry the tenant's setup
 	watch   *time.Timer // for LongHold
@@ -99,8 +100,7 @@ func (h *Holder) release(early bool) {
 	}
 	h.checkout = checkout{}
 	defer h.env.Lender.Return(conn, slot, dirty, early)
-	held, idle := h.noteRelease()
-	h.env.Listener.Released(h, held, idle)
+	h.env.Listener.Released(h, h.noteRelease())
 }
 
 // switchKey brings the connection to the call's tenant.
@@ -114,7 +114,7 @@ func (h *Holder) switchKey(c *Call) error {
 	dirty := h.marks != 0 || !h.Serves("")
 	err := h.env.Scoping.Switch(c.Ctx, &h.Session, c.Key, h.marks.Has(State), h.marks != 0)
 	if err == nil && dirty {
-		h.marks, h.history, c.Rescoped = 0, unused, true
+		h.marks, h.suspect, h.history, c.Rescoped = 0, "", unused, true
 	}
 	return err
 }

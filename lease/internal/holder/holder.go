@@ -53,7 +53,7 @@ type Env struct {
 // Listener hears what holders do. It is called with no mutex held.
 type Listener interface {
 	CheckedOut(ctx context.Context, h *Holder, wait time.Duration, err error)
-	Released(h *Holder, held, idle time.Duration)
+	Released(h *Holder, use Use)
 	HeldLong(h *Holder)
 	Stalled(h *Holder) // some reader keeps the engine from trimming its log
 }
@@ -84,7 +84,8 @@ type Holder struct {
 
 	mu       sync.Mutex // guards the fields below, and the state and hooks of each Tx
 	phase    phase
-	pins     Pins // as of the end of the last turn, apart from the counted ones
+	pins     Pins   // as of the end of the last turn, apart from the counted ones
+	cause    string // likewise, the checkout's suspect
 	acquires int
 	sqlConns int
 	yielding bool // give the connection back whenever nothing pins it
@@ -173,7 +174,7 @@ func (h *Holder) settle() {
 		h.phase = ended
 	}
 	if was != ended {
-		h.pins = found
+		h.pins, h.cause = found, h.suspect
 	}
 	now, pins, yielding := h.phase, h.pinsLocked(), h.yielding
 	h.mu.Unlock()

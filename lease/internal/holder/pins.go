@@ -22,6 +22,28 @@ const (
 // Has reports whether p includes any of the reasons in other.
 func (p Pins) Has(other Pins) bool { return p&other != 0 }
 
+// explain says in plain words why a connection cannot leave. cause is the function behind any doubt.
+func (p Pins) explain(cause string) string {
+	switch {
+	case p.Has(Doubt) && cause != "":
+		return "it called " + cause + "(), which may have set connection state; if that function changes nothing, name it " +
+			"in Config.ReadOnlyFunctions"
+	case p.Has(Transaction):
+		return "a transaction is open"
+	case p.Has(State):
+		return "it has set connection state"
+	case p.Has(Doubt):
+		return "it ran a statement that may have set connection state"
+	case p.Has(Streaming):
+		return "a result is still being read"
+	case p.Has(Acquire):
+		return "it came from Acquire or Conn, and has not been released"
+	case p.Has(SQLConn):
+		return "a sql.Conn is open"
+	}
+	return "" // a short stream is finished when anyone needs its connection
+}
+
 // findPins decides why the connection is pinned, apart from the counted reasons. The caller has the turn.
 func (h *Holder) findPins() Pins {
 	pins := h.marks

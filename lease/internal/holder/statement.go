@@ -68,7 +68,9 @@ func (h *Holder) classify(c *Call) (err error) {
 		c.Class = pool.Write | pool.State | pool.Boundary
 		return nil
 	}
-	c.Class, err = h.Conn.Classify(c.Ctx, c.Query)
+	if c.Class, err = h.Conn.Classify(c.Ctx, c.Query); c.Classified != nil {
+		c.Classified()
+	}
 	switch err = cmp.Or(err, h.env.Scoping.Allow(c.Class)); {
 	case err != nil:
 		return err
@@ -125,6 +127,9 @@ func (h *Holder) note(c *Call, err error) bool {
 		h.marks |= State
 	} else if c.Class.Has(pool.State | pool.Doubt) {
 		h.marks |= Doubt
+		if inspector, ok := h.Conn.(pool.Inspector); ok && h.suspect == "" {
+			h.suspect = inspector.Suspect()
+		}
 	}
 	if h.history = max(h.history, used); c.Class.Has(pool.Write | pool.Doubt) {
 		h.history = written

@@ -52,7 +52,7 @@ func (h *Holder) startStream(c *Call, src pool.Rows) {
 // Follow must be called in the turn in which the stream began. fn is called when the statement ends, with the whole
 // result if that was asked for and is small.
 func (s *Stream) Follow(c *Call, fn func(out Outcome, whole *values.Result, err error)) {
-	s.call = Call{Op: c.Op, Ctx: c.Ctx, Tx: c.Tx, Query: c.Query, Yield: c.Yield, Outcome: c.Outcome}
+	s.call = Call{Op: c.Op, Ctx: c.Ctx, Tx: c.Tx, Query: c.Query, Yield: c.Yield, Keep: c.Keep, Outcome: c.Outcome}
 	s.call.Rescoped, s.onEnded = false, fn
 }
 
@@ -111,6 +111,7 @@ func (s *Stream) advance(read func(*values.Result)) {
 		if err := h.conclude(c, failure); err != failure {
 			r.Err, r.CloseErr = err, err
 		}
+		h.inspect(c)
 	}
 	if h.stopWork(c); r.Done {
 		s.onEnded(c.Outcome, s.whole, r.Failure())

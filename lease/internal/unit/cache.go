@@ -1,10 +1,14 @@
 package unit
 
 import (
+	"cmp"
+	"context"
+	"sync"
 	"time"
 
 	"github.com/dblease/dblease/lease/internal/fresh"
 	"github.com/dblease/dblease/lease/internal/values"
+	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/reqcache"
 )
 
@@ -17,7 +21,8 @@ type Stamp struct {
 // entry is a cached answer. It never changes.
 type entry struct {
 	values.Result
-	asOf fresh.Moment
+	asOf  fresh.Moment
+	reach pool.Reach
 }
 
 // Stamp returns the stamp for a read that is about to start.
@@ -39,7 +44,7 @@ func (l *Lease) Recall(key []byte, now time.Duration, firstOnly bool) *values.Re
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	e, ok := l.cache.Get(key, reqcache.Stamp{Version: l.version.Load(), Time: now})
-	if !ok || e.Partial && !firstOnly || !l.env.Cache.OwnWritesOnly && !l.env.Changes.Good(e.asOf) {
+	if !ok || e.Partial && !firstOnly || !l.env.Cache.OwnWritesOnly && !l.env.Changes.Good(e.asOf, e.reach) {
 		return nil
 	}
 	l.hits++
@@ -47,11 +52,37 @@ func (l *Lease) Recall(key []byte, now time.Duration, firstOnly bool) *values.Re
 }
 
 // Remember caches a copy of r, which from then on is shared.
-func (l *Lease) Remember(key []byte, r *values.Result, read Stamp) {
+func (l *Lease) Remember(key []byte, r *values.Result, read Stamp, reach pool.Reach) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !l.Ended() && l.cache.Fits(key, r.Size) {
 		r.Shared = true
-		l.cache.Put(key, &entry{r.Copy(), read.asOf}, r.Size, read.own)
+		l.cache.Put(key, &entry{r.Copy(), read.asOf, reach}, r.Size, read.own)
 	}
+}
+
+// Lead is for a read that does not wait for the lease's turn. If the same read is running, Lead waits for it and returns
+// nil. Otherwise later callers wait until the returned function is called, which may be repeated.
+func (l *Lease) Lead(ctx context.Context, key []byte) (land func()) {
+	text, landed := string(key), make(chan struct{})
+	l.mu.Lock()
+	running := l.flights[text]
+	if l.flights == nil {
+		l.flights = map[string]chan struct{}{}
+	}
+	l.flights[text] = cmp.Or(running, landed)
+	l.mu.Unlock()
+	if running != nil {
+		select {
+		case <-running:
+		case <-ctx.Done():
+		}
+		return nil
+	}
+	return sync.OnceFunc(func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		delete(l.flights, text)
+		close(landed)
+	})
 }

@@ -53,6 +53,7 @@ type Lease struct {
 	spent    holder.Totals // by spares that have ended
 	hits     int
 	cache    reqcache.Cache[*entry]
+	flights  map[string]chan struct{} // reads that are running on spares
 	repeats  map[string]int
 }
 

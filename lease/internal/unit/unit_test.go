@@ -7,6 +7,7 @@ import (
 
 	"github.com/dblease/dblease/lease/internal/fresh"
 	"github.com/dblease/dblease/lease/internal/values"
+	"github.com/dblease/dblease/pool"
 )
 
 type silence struct{}
@@ -18,17 +19,17 @@ func TestACachedAnswerLastsUntilAChangeOrTheEnd(t *testing.T) {
 	env := &Env{Changes: &fresh.Log{}, Listener: silence{}}
 	key := []byte("key")
 	for name, spoil := range map[string]func(*Lease){
-		"its own change": (*Lease).Outdate, "another's": func(*Lease) { env.Changes.Mark() }, "the end": (*Lease).Unref,
+		"its own change": (*Lease).Outdate, "another's": func(*Lease) { env.Changes.Mark(pool.AllTables()) }, "the end": (*Lease).Unref,
 	} {
 		var l Lease
 		l.Init(env, "test")
 		before := l.Stamp(0)
-		l.Remember(key, &values.Result{Partial: true}, before)
+		l.Remember(key, &values.Result{Partial: true}, before, pool.Reach{})
 		require.NotNil(t, l.Recall(key, 0, true), name)
 		require.Nil(t, l.Recall(key, 0, false), "a first row is not the whole")
 		spoil(&l)
 		require.Nil(t, l.Recall(key, 0, true), name)
-		l.Remember(key, &values.Result{}, before)
+		l.Remember(key, &values.Result{}, before, pool.Reach{})
 		require.Nil(t, l.Recall(key, 0, true), "a read that overlapped %s", name)
 	}
 }

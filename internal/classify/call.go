@@ -1,0 +1,125 @@
+package classify
+
+import (
+	"database/sql/driver"
+	"reflect"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
+)
+
+// call classifies the call whose arguments g holds and which closes at token end, or notes it for the engine to judge.
+func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
+	name, _ := c.dialect.NameAt(ts, g.call)
+	args := ts[g.open+1 : end]
+	if c.dialect == sqltext.SQLite {
+		if len(args) == 0 && (name.Name == "last_insert_rowid" || name.Name == "changes") {
+			return c.lastWrite()
+		}
+		return 0
+	}
+	if builtIn(name) {
+		switch class, special := SpecialFunction(name.Name); {
+		case name.Name == "lastval" && len(args) == 0, name.Name == "currval" && g.commas == 0:
+			return c.lastWrite()
+		case name.Name == "set_config":
+			return c.setConfig(args)
+		case name.Name == "current_setting":
+			if args.At(0).Kind == sqltext.String && strings.Contains(args[0].Text, ".") {
+				return 0 // a custom setting, which only the lease's own statements or its tenant can change
+			}
+			return pool.Volatile
+		case special:
+			c.wrote, c.lasting = c.wrote || class.Has(pool.Write), c.lasting || class.Has(pool.Write)
+			return class
+		}
+	}
+	count := min(len(args), g.commas+1)
+	if g.odd || ts.At(end+1).Is("within") {
+		count = AnyCount
+	}
+	c.use(Use{Function, name, count})
+	return 0
+}
+
+func builtIn(name sqltext.Name) bool { return name.Schema == "" || name.Schema == "pg_catalog" }
+
+func (c *classifier) lastWrite() pool.Class {
+	if c.wrote {
+		return pool.Volatile
+	}
+	return pool.Volatile | pool.LastWrite
+}
+
+// setConfig classifies set_config by its last argument, which says whether the setting ends with the transaction.
+func (c *classifier) setConfig(args sqltext.Tokens) pool.Class {
+	known := args.At(0).Kind == sqltext.String && args.At(1).Is(",")
+	c.SetsPath = c.SetsPath || !known || namesPath(args[0])
+	last := len(args) - 1
+	if args.At(last).Is("bool", "boolean") && args.At(last-1).Is(":") {
+		last -= 3
+	}
+	if local := args.At(last); args.At(last-1).Is(",") || args.At(last-3).Is("is_local") {
+		switch local.Value() {
+		case "true", "t", "on", "yes", "1":
+			if local.Is("true") || local.Kind == sqltext.String {
+				return pool.Locks
+			}
+		case "false", "f", "off", "no", "0":
+			return pool.State
+		}
+		if n, err := strconv.Atoi(strings.TrimPrefix(local.Text, "$")); err == nil && local.Kind == sqltext.Param {
+			c.LocalIf = append(c.LocalIf, n)
+			return pool.Doubt
+		}
+	}
+	c.LocalIf = append(c.LocalIf, 0)
+	return pool.Doubt
+}
+
+// NamesClock reports whether PostgreSQL, reading text as a date or time, might consult the clock. Only a range, an array
+// or a row can be long and still be read so.
+func NamesClock(text string) bool {
+	const longest = 64
+	if start := strings.TrimLeft(text, " \t\r\n"); len(start) > longest && !strings.Contains("[({", start[:1]) ||
+		strings.Contains(text, "()") {
+		return false
+	}
+	for word := range strings.FieldsFuncSeq(text, func(r rune) bool { return r|0x20 < 'a' || r|0x20 > 'z' }) {
+		if (sqltext.Token{Kind: sqltext.Word, Text: word}).Is("now", "today", "tomorrow", "yesterday") {
+			return true
+		}
+	}
+	return false
+}
+
+// ArgumentNamesClock is NamesClock for all the text in an argument.
+func ArgumentNamesClock(arg any) bool {
+	switch arg := arg.(type) {
+	case nil, int, int64, []byte, time.Time:
+		return false
+	case string:
+		return NamesClock(arg)
+	}
+	switch v := reflect.ValueOf(arg); {
+	case v.Kind() == reflect.Pointer && v.IsNil():
+	case v.Type().Implements(reflect.TypeFor[driver.Valuer]()):
+		value, _ := arg.(driver.Valuer).Value() // the driver will report the error
+		text, _ := value.(string)
+		return NamesClock(text)
+	case v.Kind() == reflect.String:
+		return NamesClock(v.String())
+	case v.Kind() == reflect.Pointer:
+		return ArgumentNamesClock(v.Elem().Interface())
+	case v.Kind() == reflect.Slice && v.Len() > 0 && !v.Index(0).CanInt() && !v.Index(0).CanUint():
+		for i := range v.Len() {
+			if ArgumentNamesClock(v.Index(i).Interface()) {
+				return true
+			}
+		}
+	}
+	return false
+}

@@ -1,0 +1,245 @@
+package conformance
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres"
+	"github.com/dblease/dblease/pool/sqlite"
+	"github.com/dblease/dblease/reqcache"
+)
+
+// A write outdates the cached reads of the tables that it may have changed, and no others.
+
+func TestPromise11OnlyReadersOfAWrittenTableAreOutdated(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{})
+		f.MustExec("CREATE TABLE log (n INT); CREATE TABLE pets (owner INT REFERENCES users ON DELETE CASCADE); CREATE VIEW v AS SELECT * FROM pets")
+		const pets = "SELECT count(*) FROM v"
+		inTx := func(query string) func() {
+			return func() { f.tx(t.Context(), func(ctx context.Context) { f.exec(ctx, query) }) }
+		}
+		alone := func(query string) func() { return func() { f.MustExec(query) } }
+		for name, c := range map[string]struct {
+			write func()
+			hits  bool
+		}{
+			"another table":          {alone("INSERT INTO log VALUES (1)"), true},
+			"in a transaction":       {inTx("UPDATE log SET n = 2"), true},
+			"in a script":            {alone("BEGIN; DELETE FROM log; COMMIT"), true},
+			"a transaction of reads": {inTx(pets), true},
+			"a new parent":           {alone("INSERT INTO users (name) VALUES (NULL)"), true},
+			"a cascade":              {inTx("DELETE FROM users WHERE id = 2"), false},
+			"DDL":                    {alone("CREATE INDEX i ON log (n)"), false},
+			"Raw":                    {func() { require.NoError(t, f.Raw(t.Context(), func(any) error { return nil })) }, false},
+		} {
+			f.subtest(name, func(t *testing.T, ctx context.Context) {
+				f.text(ctx, pets)
+				c.write()
+				f.text(ctx, pets)
+				require.Equal(t, c.hits, f.Totals(ctx).CacheHits == 1)
+			})
+		}
+	})
+}
+
+func TestPromise10TheSameReadAtOnceIsSentOnce(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{})
+		slow := "SELECT count(*) FROM (" + f.series(30_000, 1) + ") s"
+		ask := func(t *testing.T, ctx context.Context) {
+			var readers sync.WaitGroup
+			for range 6 {
+				readers.Go(func() { assert.NoError(t, f.QueryRowContext(ctx, slow).Scan(new(int))) })
+			}
+			readers.Wait()
+			require.Equal(t, 1, f.Totals(ctx).Statements)
+		}
+		f.subtest("in turn", ask)
+		f.subtest("on spares", func(t *testing.T, ctx context.Context) { f.tx(ctx, func(context.Context) { ask(t, ctx) }) })
+	})
+}
+
+// drawSchema returns DDL over the tables t0 to t4, and the relations that can then be read and written.
+func drawSchema(t *rapid.T, b testdb.Backend) (ddl, readable, writable []string) {
+	add := func(sqlite, postgres string, args ...any) {
+		ddl = append(ddl, fmt.Sprintf(b.Pick(sqlite, cmp.Or(postgres, sqlite)), args...))
+	}
+	for i := range 5 {
+		table, other := fmt.Sprint("t", i), fmt.Sprint("t", rapid.IntRange(0, max(i-1, 0)).Draw(t, "other"))
+		kind := rapid.SampledFrom([]string{"plain", "cascade", "set null", "trigger", "generated", "special"}).Draw(t, "kind")
+		const create = "CREATE TABLE %[1]s (id INT PRIMARY KEY, n INT"
+		switch readable, writable = append(readable, table), append(writable, table); {
+		case i == 0, kind == "plain":
+			add(create+")", "", table)
+		case kind == "cascade", kind == "set null":
+			add(create+" REFERENCES %s ON DELETE %s ON UPDATE %[3]s)", "", table, other, kind)
+		case kind == "trigger":
+			add(create+"); CREATE TRIGGER g%[1]s AFTER INSERT ON %[1]s BEGIN UPDATE %[2]s SET n = n %% 3 + 1; END",
+				create+"); CREATE FUNCTION g%[1]s() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN UPDATE %[2]s SET n = n %% 3 + 1; RETURN NULL; END';"+
+					"CREATE TRIGGER g AFTER INSERT ON %[1]s FOR EACH ROW EXECUTE FUNCTION g%[1]s()", table, other)
+		case kind == "generated":
+			add(create+", g INT GENERATED ALWAYS AS (n + 1) STORED)", "", table)
+		default:
+			add(create+"); CREATE VIRTUAL TABLE %[1]sa USING fts5(id, n); CREATE VIRTUAL TABLE %[1]sb USING fts5(id, n, content=%[1]s)",
+				create+") PARTITION BY LIST (id); CREATE TABLE %[1]sa PARTITION OF %[1]s FOR VALUES IN (1, 2);"+
+					"CREATE TABLE %[1]sb PARTITION OF %[1]s DEFAULT", table)
+			readable, writable = append(readable, table+"a", table+"b"), append(writable, table+"a")
+		}
+		add("INSERT INTO %s (id, n) VALUES (1, 1), (2, 2), (3, 3)", "", table)
+	}
+	for i := range 3 {
+		view, from, other := fmt.Sprint("v", i), rapid.SampledFrom(readable).Draw(t, "from"), rapid.SampledFrom(readable).Draw(t, "with")
+		switch rapid.IntRange(0, 3).Draw(t, "view") {
+		case 0:
+			add("CREATE VIEW %s AS SELECT a.id, a.n FROM %s a JOIN %s b USING (id)", "", view, from, other)
+		case 1:
+			add("CREATE VIEW %s AS SELECT id, n FROM %s WHERE n IN (SELECT n FROM %s)", "", view, from, other)
+		case 2:
+			add("CREATE VIEW %s AS SELECT id, n FROM %s", "CREATE FUNCTION f%[1]s() RETURNS TABLE (id int, n int) LANGUAGE sql AS "+
+				"'SELECT id, n FROM %[2]s'; CREATE VIEW %[1]s AS SELECT * FROM f%[1]s()", view, from)
+		default:
+			add("CREATE VIEW %[1]s AS SELECT id, n FROM t1; CREATE TRIGGER g%[1]s INSTEAD OF DELETE ON %[1]s BEGIN DELETE FROM t2; END",
+				"CREATE VIEW %[1]s AS SELECT id, n FROM t1; CREATE RULE r AS ON DELETE TO t4 DO ALSO UPDATE t0 SET n = 9; "+
+					"ALTER RULE r ON t4 RENAME TO r%[1]s", view)
+			writable = append(writable, view)
+		}
+		readable = append(readable, view)
+	}
+	return ddl, readable, writable
+}
+
+// forgetful is a connection that leaves the last table out of each set that it has written.
+type forgetful struct {
+	pool.Conn
+	pool.Inspector
+}
+
+func (c forgetful) Changed() pool.Tables {
+	tables := c.Inspector.Changed()
+	if len(tables) < 2 {
+		return tables
+	}
+	return tables[:len(tables)-1]
+}
+
+type wrappedPool struct {
+	pool.Pool
+	wrap func(pool.Conn) pool.Conn
+}
+
+func (p wrappedPool) TryAcquire(ctx context.Context) (pool.Conn, error) {
+	conn, err := p.Pool.TryAcquire(ctx)
+	if conn == nil {
+		return nil, err
+	}
+	return p.wrap(conn), nil
+}
+
+func openWrapped(t *testing.T, b testdb.Backend, wrap func(pool.Conn) pool.Conn) *fixture {
+	var p pool.Pool
+	var err error
+	if cfg := (pool.Config{URL: testdb.With(b.URL(t), b.Pick("_sync=off", "application_name=test"))}); b == testdb.SQLite {
+		p, err = sqlite.Open(t.Context(), cfg)
+	} else {
+		p, err = postgres.Open(t.Context(), cfg)
+	}
+	require.NoError(t, err)
+	f := &fixture{DB: lease.New(wrappedPool{p, wrap}, lease.WithCache(reqcache.Config{MaxAge: -1})), Backend: b, t: t}
+	t.Cleanup(func() { require.NoError(t, f.Close()) })
+	return f
+}
+
+// staleAnswer builds a random schema and plays a random history on it. It returns the first read that the cache answered
+// differently from the database, or "".
+func (f *fixture) staleAnswer(t *rapid.T) (stale string) {
+	ddl, readable, writable := drawSchema(t, f.Backend)
+	f.MustExec(f.Pick("SELECT 1", "DROP SCHEMA public CASCADE; CREATE SCHEMA public"))
+	if f.Backend == testdb.SQLite {
+		var drops []string
+		require.NoError(t, f.Select(&drops, `SELECT 'DROP ' || type || ' IF EXISTS ' || name FROM sqlite_schema
+			WHERE type IN ('view', 'table') AND name NOT GLOB '*_*' ORDER BY name DESC`))
+		f.MustExec("PRAGMA foreign_keys = off; SELECT 1;" + strings.Join(drops, ";"))
+	}
+	f.MustExec(strings.Join(ddl, ";"))
+	var readers [2]context.Context
+	for i := range readers {
+		ctx, held, err := f.Acquire(lease.Cached(context.Background()), "reader")
+		require.NoError(t, err)
+		defer held.Release()
+		readers[i] = ctx
+	}
+	readAll := func(ctx context.Context) {
+		for _, relation := range readable {
+			query := "SELECT id || ':' || coalesce(n, 0) FROM " + relation + " ORDER BY 1"
+			var on, off []string
+			require.NoError(t, errors.Join(f.SelectContext(ctx, &on, query), f.SelectContext(lease.Uncached(ctx), &off, query)))
+			if !slices.Equal(on, off) {
+				stale = cmp.Or(stale, query+" after "+strings.Join(ddl, ";\n"))
+			}
+		}
+	}
+	write := func(ctx context.Context) error {
+		return f.try(ctx, fmt.Sprintf(rapid.SampledFrom([]string{
+			"INSERT INTO %s (id, n) VALUES (%d + 3, 1)", "DELETE FROM %s WHERE id = %d", "UPDATE %s SET id = id + 10 WHERE id = %d",
+			"WITH x AS (SELECT 1) UPDATE %s SET n = %d",
+		}).Draw(t, "write"), rapid.SampledFrom(writable).Draw(t, "table"), rapid.IntRange(1, 3).Draw(t, "id")))
+	}
+	for range rapid.IntRange(2, 6).Draw(t, "steps") {
+		readAll(readers[0])
+		writer := rapid.SampledFrom([]context.Context{context.Background(), readers[1]}).Draw(t, "writer")
+		if rapid.Bool().Draw(t, "in a transaction") { // a write may fail, which must do no harm either
+			_ = f.InTx(writer, nil, func(ctx context.Context) error { defer readAll(readers[0]); return errors.Join(write(ctx), write(ctx)) })
+		} else {
+			_ = write(writer)
+		}
+	}
+	readAll(readers[0])
+	readAll(readers[1])
+	return stale
+}
+
+func TestModelRandomSchemasGiveNoStaleAnswer(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f, seed, runs := openWrapped(t, b, func(c pool.Conn) pool.Conn { return c }), testdb.Seed(t), 15
+		if testdb.Soaking() {
+			runs = 400
+		}
+		for run := range runs {
+			require.Empty(t, rapid.Custom(f.staleAnswer).Example(int(seed)+run))
+		}
+		require.Positive(t, f.LeaseStats().CacheHits)
+	})
+}
+
+func TestTheModelCatchesATableLeftOutOfASet(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := openWrapped(t, b, func(c pool.Conn) pool.Conn { return forgetful{c, c.(pool.Inspector)} })
+		for run := 0; rapid.Custom(f.staleAnswer).Example(run) == ""; run++ {
+			require.Less(t, run, 100)
+		}
+	})
+}
+
+func TestABackendThatKnowsNoTablesOutdatesAll(t *testing.T) {
+	f := openWrapped(t, testdb.SQLite, func(c pool.Conn) pool.Conn { return struct{ pool.Conn }{c} })
+	f.MustExec("CREATE TABLE a (n); CREATE TABLE b (n)")
+	f.request(func(ctx context.Context) {
+		require.True(t, f.cached(ctx, "SELECT count(*) FROM a"))
+		f.MustExec("INSERT INTO a VALUES (1)")
+		require.Equal(t, "1", f.text(ctx, "SELECT count(*) FROM a"))
+	})
+}

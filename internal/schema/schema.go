@@ -1,0 +1,134 @@
+// Package schema is the part of following the schema that both backends share: which version is current, when to look
+// for another process's changes, and which tables a connection has written meanwhile.
+package schema
+
+import (
+	"cmp"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/dblease/dblease/pool"
+)
+
+const (
+	lookAfter = time.Second             // one connection looks again
+	trustFor  = 1500 * time.Millisecond // every connection does, rather than rely on that one
+)
+
+// Version is the schema between two changes, with what a backend has learnt of it.
+type Version[K any] struct {
+	Outdated atomic.Bool
+	Known    K
+}
+
+// Watch follows one database's schema. Goroutines may share it.
+type Watch[K any] struct {
+	init     func(*K)
+	epoch    time.Time
+	current  atomic.Pointer[Version[K]]
+	altering atomic.Int32 // connections that have sent DDL which they have not yet announced
+	// Times since epoch: the start of the last look that finished, and of the last that began.
+	looked, looking atomic.Int64
+}
+
+// NewWatch returns a watch that calls init for each new version.
+func NewWatch[K any](init func(*K)) *Watch[K] {
+	w := &Watch[K]{init: init, epoch: time.Now().Add(-trustFor)}
+	w.Advance()
+	return w
+}
+
+// Current returns the current version.
+func (w *Watch[K]) Current() *Version[K] { return w.current.Load() }
+
+// Advance forgets all that is known, because the schema has changed.
+func (w *Watch[K]) Advance() {
+	next := new(Version[K])
+	w.init(&next.Known)
+	if last := w.current.Swap(next); last != nil {
+		last.Outdated.Store(true)
+	}
+}
+
+// Doubt makes the next statement look, because the schema may have changed.
+func (w *Watch[K]) Doubt() { w.looked.Store(0) }
+
+// Due reports whether the caller must look for changes now. If so, it passes the returned time to Looked afterwards.
+func (w *Watch[K]) Due() (now time.Duration, due bool) {
+	now = time.Since(w.epoch)
+	age := now - time.Duration(w.looked.Load())
+	if age < lookAfter {
+		return now, false
+	}
+	began := w.looking.Load()
+	return now, age >= trustFor || now-time.Duration(began) >= lookAfter && w.looking.CompareAndSwap(began, int64(now))
+}
+
+// Looked records a look that began at the given time.
+func (w *Watch[K]) Looked(began time.Duration) { w.looked.Store(int64(began)) }
+
+// mostTables bounds a set. A larger one stands for all tables.
+const mostTables = 256
+
+// Union adds more to set, which it may change.
+func Union(set pool.Tables, more ...pool.Table) pool.Tables {
+	for _, table := range more {
+		if len(set) >= mostTables {
+			return pool.AllTables()
+		}
+		if !slices.Contains(set, table) {
+			set = append(set, table)
+		}
+	}
+	return set
+}
+
+// Changes is what one connection has written and not yet reported. It belongs to the connection's holder.
+type Changes[K any] struct {
+	tables   pool.Tables
+	since    *Version[K] // by which the first of them was found
+	altering bool
+}
+
+// Add notes a statement's tables, as the given version has them.
+func (c *Changes[K]) Add(by *Version[K], tables pool.Tables) {
+	c.tables, c.since = Union(c.tables, tables...), cmp.Or(c.since, by)
+}
+
+// Take returns the tables, and forgets them unless a transaction is open. If the schema may have changed since they were
+// found, a write may have reached any other.
+func (c *Changes[K]) Take(w *Watch[K], inTx bool) pool.Tables {
+	tables, since := c.tables, c.since
+	if !inTx {
+		c.tables, c.since = tables[:0], nil
+	}
+	looked := time.Duration(w.looked.Load())
+	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || looked > 0 && time.Since(w.epoch)-looked > 2*lookAfter) {
+		return pool.AllTables()
+	}
+	return tables
+}
+
+// Altering comes before DDL is sent.
+func (c *Changes[K]) Altering(w *Watch[K]) {
+	if !c.altering {
+		c.altering = true
+		w.altering.Add(1)
+	}
+}
+
+// Altered reports whether the connection has sent DDL that others may not see yet.
+func (c *Changes[K]) Altered() bool { return c.altering }
+
+// Settle announces the connection's DDL, if there is any. It comes after that statement, which the connection itself
+// sees at once, and again at each boundary of its transaction, where the change reaches the others or is undone.
+func (c *Changes[K]) Settle(w *Watch[K], inTx bool) {
+	if !c.altering {
+		return
+	}
+	if w.Advance(); !inTx {
+		c.altering = false
+		w.altering.Add(-1)
+	}
+}

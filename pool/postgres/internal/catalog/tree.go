@@ -1,0 +1,97 @@
+package catalog
+
+import (
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/dblease/dblease/pool"
+)
+
+// tree is what matters in the stored form of a view, a policy, a default or a constraint. That form names every function
+// and relation by its OID, as the engine resolved it, and includes PostgreSQL's own functions, which pg_depend omits.
+type tree struct {
+	class               pool.Class
+	calls, reads, types []uint32
+	writes              bool // it is the body of a function, and may write to any of the relations
+}
+
+// The OIDs of built-in functions never change.
+const (
+	oidCurrentSetting, oidCurrentSettingOrNull = 2077, 3294
+	oidSetConfig                               = 2078
+)
+
+var (
+	treeField = regexp.MustCompile(`:(funcid|opfuncid|aggfnoid|winfnoid|relid|resulttype|commandType) (\d+)|` +
+		`\{SQLVALUEFUNCTION :op [0-8] |\{TABLESAMPLECLAUSE|\{ROWMARKCLAUSE|\{NEXTVALUEEXPR`)
+	dottedText = regexp.MustCompile(`^\{CONST .*\[[-\d ]* 46 `)
+	constTrue  = regexp.MustCompile(`^\{CONST .*:constvalue 1 \[ 1 `)
+)
+
+func readTrees(texts []string) (t tree) {
+	for _, text := range texts {
+		for _, m := range treeField.FindAllStringSubmatchIndex(text, -1) {
+			if m[2] < 0 && strings.HasPrefix(text[m[0]:], "{ROWMARK") {
+				t.class |= pool.Locks
+			} else if m[2] < 0 {
+				t.class |= pool.Volatile // the clock, or chance
+			} else {
+				number, _ := strconv.ParseUint(text[m[4]:m[5]], 10, 32) // the pattern allows only digits
+				t.add(text[m[2]:m[3]], uint32(number), text[m[1]:])
+			}
+		}
+	}
+	return t
+}
+
+// add takes one numbered field. rest is the text after it.
+func (t *tree) add(field string, number uint32, rest string) {
+	const selectCommand, firstUserOID = 1, 16384
+	list := &t.calls
+	switch {
+	case field == "commandType":
+		t.writes = t.writes || number != selectCommand
+		return
+	case field == "relid":
+		list = &t.reads
+	case field == "resulttype" && number < firstUserOID:
+		return
+	case field == "resulttype":
+		list = &t.types
+	case number == oidCurrentSetting, number == oidCurrentSettingOrNull:
+		if args := arguments(rest); len(args) == 0 || !dottedText.MatchString(args[0]) {
+			t.class |= pool.Volatile // not a custom setting
+		}
+		return
+	case number == oidSetConfig:
+		if args := arguments(rest); len(args) == 3 && constTrue.MatchString(args[2]) {
+			t.class |= pool.Locks
+			return
+		}
+	}
+	if number != 0 && !slices.Contains(*list, number) {
+		*list = append(*list, number)
+	}
+}
+
+// arguments returns the nodes in the first list of arguments in text.
+func arguments(text string) (args []string) {
+	_, text, _ = strings.Cut(text, ":args (")
+	for i, start, depth := 0, 0, 0; i < len(text) && (depth > 0 || text[i] != ')'); i++ {
+		switch text[i] {
+		case '\\':
+			i++
+		case '{':
+			if depth++; depth == 1 {
+				start = i
+			}
+		case '}':
+			if depth--; depth == 0 {
+				args = append(args, text[start:i])
+			}
+		}
+	}
+	return args
+}

@@ -1,0 +1,211 @@
+package postgres
+
+import (
+	"context"
+	"strings"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/dblease/dblease/internal/schema"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres/internal/catalog"
+)
+
+// This file keeps a connection's view of the schema true: its search path, and what it may share with the others.
+
+// mostObjects bounds what is known of a schema. At the bound, all is forgotten and learnt again as it is needed.
+const mostObjects = 16 << 10
+
+// knowledge is what the pool has learnt of one version of the schema. Each field has its own lock.
+type knowledge struct {
+	catalog    catalog.Catalog
+	statements *lru.Cache[statementKey, *statement]
+}
+
+type version = schema.Version[knowledge]
+
+func newKnowledge(k *knowledge) {
+	k.statements, _ = lru.New[statementKey, *statement](keptVerdicts) // fails only for size 0
+}
+
+// searchPath is the schemas in which a session looks names up.
+type searchPath struct {
+	schemas   []string
+	text      string   // the same, to compare
+	temporary bool     // one of them is the session's own
+	version   *version // under which it was asked; nil if it is not known
+}
+
+// sight is the part of a checkout that concerns the schema.
+type sight struct {
+	lastRan   bool       // the last statement has run, and may have changed what its own text means
+	pathSet   bool       // the holder may have changed the search path, or made temporary objects
+	ownPath   searchPath // which is then this
+	localPath bool       // and the change may end with the transaction
+
+	// What a transaction learns may be of an old snapshot or of its own DDL, so it is kept apart until it is checked.
+	unshared   *catalog.Catalog
+	unsharedOf *version
+}
+
+// knownPath returns the search path, or nil if the server must be asked.
+func (c *conn) knownPath(current *version) *searchPath {
+	if path := c.path(); path.version == current {
+		return path
+	}
+	return nil
+}
+
+func (c *conn) path() *searchPath {
+	if c.pathSet || c.changes.Altered() {
+		return &c.ownPath
+	}
+	return &c.session.path
+}
+
+// alone reports whether the connection sees objects that no other does.
+func (c *conn) alone(path *searchPath) bool { return path.temporary || c.changes.Altered() }
+
+// strayed reports whether names may mean something else than when the connection's statements were prepared.
+func (c *conn) strayed() bool {
+	if !c.pathSet || c.pool.cfg.TransactionPooling && !c.inTx() {
+		return false
+	}
+	return c.ownPath.version == nil || c.ownPath.text != c.session.path.text
+}
+
+func (c *conn) askPath(ctx context.Context, current *version) (*searchPath, error) {
+	const query = "SELECT pg_catalog.unnest(pg_catalog.current_schemas(true))"
+	result := c.pgx.PgConn().ExecParams(ctx, query, nil, nil, nil, nil).Read()
+	if result.Err != nil {
+		return nil, result.Err
+	}
+	path := c.path()
+	*path = searchPath{version: current}
+	for _, row := range result.Rows {
+		name := string(row[0])
+		if own := strings.HasPrefix(name, "pg_temp_"); !own {
+			path.text += name + "\x00"
+		} else if path.temporary = c.pathSet || c.pool.setsUp(); !path.temporary {
+			continue // an earlier holder made it, and the reset has emptied it
+		}
+		path.schemas = append(path.schemas, name)
+	}
+	return path, nil
+}
+
+// setsUp reports whether the user's code runs on each new connection.
+func (p *Pool) setsUp() bool { return p.afterConnect != nil || len(p.cfg.OnConnect) > 0 }
+
+// consult judges a statement by the catalog. It reports whether it had all that it needed, and all of that was shared.
+func (c *conn) consult(ctx context.Context, s *statement, mayAsk bool) (f catalog.Finding, complete, shared bool, err error) {
+	path := c.knownPath(s.version)
+	if path == nil && mayAsk {
+		if err = c.ensureAlive(ctx); err == nil {
+			path, err = c.askPath(ctx, s.version)
+		}
+	}
+	if path == nil {
+		return f, false, false, err
+	}
+	known, question := &s.version.Known.catalog, catalog.Case{Uses: s.Uses, Path: path.schemas, ReadOnly: c.pool.readOnly}
+	if !c.alone(path) {
+		if f, complete, _ = known.Judge(ctx, nil, question); complete {
+			return f, true, true, nil
+		}
+	}
+	if !mayAsk {
+		return f, false, false, nil
+	}
+	if shared = !c.inTx() && !path.temporary; !shared {
+		if c.unshared == nil || c.unsharedOf != s.version {
+			c.forgetUnshared()
+			c.unshared, c.unsharedOf = new(catalog.Catalog), s.version
+		}
+		known = c.unshared
+	}
+	if err = c.ensureAlive(ctx); err == nil {
+		f, complete, err = known.Judge(ctx, c.pgx.PgConn(), question)
+	}
+	if known.Len() > mostObjects {
+		c.pool.schema.Advance()
+	}
+	return f, complete, shared, err
+}
+
+func (c *conn) forgetUnshared() { c.unshared, c.unsharedOf = nil, nil }
+
+// share hands what the holder has learnt apart to the other connections, if it is still true outside any transaction.
+// If it is not, statements may have been prepared on the strength of it.
+func (c *conn) share(ctx context.Context) error {
+	learnt, of := c.unshared, c.unsharedOf
+	if c.forgetUnshared(); of != c.pool.schema.Current() {
+		return nil
+	}
+	learnt = learnt.Lasting()
+	changed, err := learnt.Changed(ctx, c.pgx.PgConn())
+	if err == nil && changed {
+		c.pool.schema.Advance()
+	} else if err == nil {
+		of.Known.catalog.Adopt(learnt)
+	}
+	return err
+}
+
+// keepUp looks for another process's schema changes, if that is due. It never does so inside a transaction.
+func (c *conn) keepUp(ctx context.Context) error {
+	watch := c.pool.schema
+	began, due := watch.Due()
+	if due = due && !c.inTx(); !due && (c.unshared == nil || c.inTx() || c.path().temporary) {
+		return nil
+	}
+	err := c.ensureAlive(ctx)
+	if err == nil && c.unshared != nil && !c.path().temporary {
+		err = c.share(ctx)
+	}
+	if err == nil && due {
+		var changed bool
+		if changed, err = watch.Current().Known.catalog.Changed(ctx, c.pgx.PgConn()); err == nil {
+			if changed {
+				watch.Advance()
+			}
+			watch.Looked(began)
+		}
+	}
+	if err == nil || ctx.Err() == nil && !c.pgx.IsClosed() { // a refusal of our question is not the caller's failure
+		return nil
+	}
+	c.unsent = true
+	return c.translate(ctx, err, commitsNothing)
+}
+
+// follow notes what a statement that has run may have changed.
+func (c *conn) follow(s *statement) {
+	c.ran, c.lastRan = s.Class, true
+	switch {
+	case s.Opaque, s.Class.Has(pool.Doubt), s.Class.Has(pool.Write) && (c.murky || c.pool.hooked):
+		c.changes.Add(s.version, pool.AllTables())
+	case s.Class.Has(pool.Write):
+		c.changes.Add(s.version, s.found.Writes)
+	}
+	if s.found.MayAlter {
+		c.pool.schema.Doubt()
+	}
+	if s.Replans {
+		c.session.prepared = nil
+		c.forgetUnshared()
+	}
+	if s.SetsPath || s.Replans {
+		c.pathSet, c.localPath, c.ownPath.version = true, c.inTx(), nil
+	}
+	if s.Schema || s.Class.Has(pool.Boundary) {
+		c.crossBoundary()
+	}
+}
+
+// crossBoundary follows DDL, and anything that may commit or undo it or a change of the search path.
+func (c *conn) crossBoundary() {
+	if c.changes.Settle(c.pool.schema, c.inTx()); c.localPath {
+		c.ownPath.version, c.localPath = nil, c.inTx()
+	}
+}

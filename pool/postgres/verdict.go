@@ -1,0 +1,141 @@
+package postgres
+
+import (
+	"context"
+	"database/sql/driver"
+	"errors"
+	"sync/atomic"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres/internal/catalog"
+)
+
+const (
+	keptVerdicts = 2048
+	keptLength   = 16 << 10 // a longer statement is classified anew each time
+)
+
+var errLocalUnknown = errors.New("dblease: under TransactionPooling the last argument of set_config must be true, " +
+	"since any other setting would reach other clients")
+
+// statement is a text with its verdict. Only shape changes once it is shared.
+type statement struct {
+	classify.Verdict
+	found   catalog.Finding
+	query   string
+	version *version // of the schema by which it was judged
+	shape   atomic.Pointer[shape]
+}
+
+type statementKey struct{ path, query string }
+
+// Classify implements [pool.Conn].
+func (c *conn) Classify(ctx context.Context, query string) (pool.Class, error) {
+	c.unsent, c.last = false, nil
+	if err := c.keepUp(ctx); err != nil {
+		return 0, err
+	}
+	s, err := c.statement(ctx, query)
+	return s.Class, err
+}
+
+// statement finds or makes the statement for a text. It returns one even with an error.
+func (c *conn) statement(ctx context.Context, query string) (*statement, error) {
+	if c.last != nil && c.last.query == query && !c.lastRan {
+		return c.last, nil
+	}
+	current := c.pool.schema.Current()
+	if path := c.knownPath(current); path != nil && !c.alone(path) {
+		if s, ok := current.Known.statements.Get(statementKey{path.text, query}); ok {
+			c.last, c.lastRan = s, false
+			return s, nil
+		}
+	}
+	s := &statement{query: query, version: current, Verdict: classify.Text(sqltext.Postgres, query)}
+	shareable, err := c.judge(ctx, s)
+	if err != nil {
+		c.unsent = true
+		return s, c.translate(ctx, err, commitsNothing)
+	}
+	if path := c.knownPath(current); shareable && path != nil && len(query) <= keptLength {
+		current.Known.statements.Add(statementKey{path.text, query}, s)
+	}
+	c.last, c.lastRan = s, false
+	return s, nil
+}
+
+// judge completes the verdict from the catalog, and reports whether it holds for other connections too.
+func (c *conn) judge(ctx context.Context, s *statement) (shareable bool, err error) {
+	pg := c.pgx.PgConn()
+	if pg.ParameterStatus("standard_conforming_strings") != "on" {
+		s.Class |= pool.Doubt // the lexer may have misread a string
+		return false, nil
+	}
+	if len(s.Uses) == 0 {
+		return true, nil
+	}
+	// A question takes a transaction's snapshot, so there it may only come before a statement that does so anyway.
+	mayAsk := pg.TxStatus() == 'I' || pg.TxStatus() == 'T' && s.Queries
+	complete := false
+	if s.found, complete, shareable, err = c.consult(ctx, s, mayAsk); err != nil {
+		if dberrors.Code(err) == "" || ctx.Err() != nil || c.inTx() || pg.IsClosed() {
+			return false, err
+		}
+		err = nil // the server will not tell, which is no reason to refuse the statement
+	}
+	hidden := s.found.Class
+	if hidden.Has(pool.State) && !c.pool.cfg.TransactionPooling {
+		hidden = hidden&^pool.State | pool.Doubt // another overload may be meant, and doubt refuses nothing
+	}
+	switch redefines := s.Script && (s.Schema || s.Replans || s.SetsPath); {
+	case !complete && pg.TxStatus() == 'E' && !s.Script:
+		hidden |= pool.Volatile // it will fail
+	case !complete, redefines && s.found.Own:
+		hidden |= pool.Doubt
+	case redefines:
+		s.Opaque = true
+	}
+	if s.Class |= hidden; hidden.Has(pool.Write) || s.Script && s.found.Class.Has(pool.Doubt) {
+		s.Class &^= pool.NeedsLease
+	}
+	return shareable && complete, nil
+}
+
+// checkLocal refuses a set_config that would outlast its transaction behind a pooler.
+func (c *conn) checkLocal(s *statement, args []driver.NamedValue) error {
+	for _, n := range s.LocalIf {
+		if !c.pool.cfg.TransactionPooling {
+			break
+		}
+		if n < 1 || n > len(args) {
+			return errLocalUnknown
+		}
+		if value, _ := driver.DefaultParameterConverter.ConvertValue(args[n-1].Value); value != true && value != "true" {
+			return errLocalUnknown
+		}
+	}
+	return nil
+}
+
+// Reach implements [pool.Inspector].
+func (c *conn) Reach() pool.Reach {
+	reach := pool.Reach{Repeatable: true, Tables: c.last.found.Reads, Outdated: &c.last.version.Outdated}
+	if c.murky || c.pool.hooked { // its names may have meant other tables
+		reach.Tables = pool.AllTables()
+	}
+	return reach
+}
+
+// Changed implements [pool.Inspector].
+func (c *conn) Changed() pool.Tables { return c.changes.Take(c.pool.schema, c.inTx()) }
+
+// Suspect implements [pool.Inspector].
+func (c *conn) Suspect() string {
+	if c.last == nil {
+		return ""
+	}
+	return c.last.found.Suspect
+}

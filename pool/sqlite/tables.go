@@ -1,0 +1,263 @@
+package sqlite
+
+import (
+	"database/sql/driver"
+	"fmt"
+	"hash/crc32"
+	"regexp"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"modernc.org/sqlite"
+
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/schema"
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
+)
+
+// This file finds out which functions and tables a statement uses.
+
+// cookie is SQLite's count of schema changes, plus one, as it was first seen under a version.
+type cookie struct{ atomic.Int64 }
+
+// sight is what a connection knows of the schema.
+type sight struct {
+	version *schema.Version[cookie]
+	tables  map[tableName]table // nil until it is needed
+	joins   bool                // a view may join by USING or NATURAL
+	changes schema.Changes[cookie]
+}
+
+type tableName struct{ database, name string }
+
+// table is what reading or writing one name involves.
+type table struct {
+	reach   pool.Tables
+	virtual bool
+	unsure  bool // it is not in the schema, so it may be a common table expression or a virtual table
+	live    bool // it changes with no write, as one written in Go may
+}
+
+// heard is what the authorizer has reported of a statement, through views and triggers too.
+type heard struct {
+	reads, writes []tableName
+	suspect       string
+	depends       *pool.Reach         // worked out from reads, once it is needed
+	parameters    []driver.NamedValue // with no values, for EXPLAIN
+}
+
+// authorize hears from SQLite what the statement being compiled uses. That also happens in the middle of a run, after a
+// schema change.
+func (c *conn) authorize(action sqlite.AuthorizerActionCode, name, function, database, _ string) sqlite.AuthorizerReturnCode {
+	s := c.listener
+	if s == nil {
+		return sqlite.AuthorizerOK
+	}
+	if c.recompiled = true; c.frozen {
+		return sqlite.AuthorizerDeny
+	}
+	used := tableName{database, sqltext.FoldASCII(name)}
+	switch action {
+	case sqlite.AuthFunction:
+		class, known := c.pool.functions[sqltext.FoldASCII(function)]
+		if !known {
+			class = pool.Doubt
+		}
+		if s.Class |= class; class.Has(pool.Doubt) {
+			s.suspect = function
+		}
+	case sqlite.AuthRead:
+		if s.Class == 0 && !slices.Contains(s.reads, used) {
+			s.reads, s.depends = append(s.reads, used), nil
+		}
+	case sqlite.AuthInsert, sqlite.AuthUpdate, sqlite.AuthDelete:
+		if !s.Opaque && !slices.Contains(s.writes, used) {
+			s.writes = append(s.writes, used)
+		}
+	}
+	return sqlite.AuthorizerOK
+}
+
+// hush keeps this package's own statements from being taken for the user's, until the returned function is called.
+func (c *conn) hush() func() {
+	listener := c.listener
+	c.listener = nil
+	return func() { c.listener = listener }
+}
+
+func (s *statement) noteParameters(args []driver.NamedValue) {
+	if s.Class == 0 && len(s.parameters) != len(args) {
+		s.parameters = slices.Clone(args)
+		for i := range args {
+			s.parameters[i].Value = nil
+		}
+	}
+}
+
+// keepUp looks for another process's schema changes if that is due, and forgets what any change has outdated.
+func (c *conn) keepUp() {
+	watch := c.pool.schema
+	if began, due := watch.Due(); due && !c.inTx {
+		if !c.confirm(watch.Current()) {
+			watch.Advance()
+		}
+		watch.Looked(began)
+	}
+	if current := watch.Current(); c.version != current {
+		c.kept.Purge()
+		c.version, c.tables, c.last = current, nil, nil
+		if !c.inTx && c.confirm(current) {
+			c.value("SELECT 1 FROM sqlite_schema LIMIT 1") // SQLite reads the new schema only when a statement runs
+		} else if !c.inTx {
+			watch.Doubt()
+		}
+	}
+}
+
+// confirm reports whether the schema is as it was when the version was first used.
+func (c *conn) confirm(v *schema.Version[cookie]) bool {
+	count, ok := c.value("PRAGMA main.schema_version").(int64)
+	return ok && (v.Known.CompareAndSwap(0, count+1) || v.Known.Load() == count+1)
+}
+
+// follow notes the tables that a statement may have written.
+func (c *conn) follow(v *classify.Verdict) {
+	if v.Opaque || v.Class.Has(pool.Doubt) {
+		c.changes.Add(c.version, pool.AllTables())
+	} else if s := c.listener; s != nil && v.Class.Has(pool.Write) {
+		for _, name := range s.writes {
+			c.changes.Add(c.version, c.table(name).reach)
+		}
+	}
+}
+
+// Changed implements [pool.Inspector].
+func (c *conn) Changed() pool.Tables { return c.changes.Take(c.pool.schema, c.inTx) }
+
+// Suspect implements [pool.Inspector].
+func (c *conn) Suspect() string {
+	if c.listener == nil {
+		return ""
+	}
+	return c.listener.suspect
+}
+
+// Reach implements [pool.Inspector].
+func (c *conn) Reach() pool.Reach {
+	s := c.last
+	if s == nil {
+		return pool.Reach{}
+	}
+	if s.depends == nil {
+		reach, virtual, unsure := pool.Reach{Repeatable: true, Outdated: &c.version.Outdated}, 0, false
+		for _, name := range s.reads {
+			t := c.table(name)
+			reach.Tables, reach.Repeatable = schema.Union(reach.Tables, t.reach...), reach.Repeatable && !t.live
+			if unsure = unsure || t.unsure; t.virtual {
+				virtual++
+			}
+		}
+		if c.learn(); unsure {
+			c.addFromProgram(s, &reach, 0)
+		} else if c.joins || joinsByName(s.query) {
+			c.addFromProgram(s, &reach, virtual)
+		}
+		s.depends = &reach
+	}
+	return *s.depends
+}
+
+func joinsByName(query string) bool {
+	query = sqltext.FoldASCII(query)
+	return strings.Contains(query, "using") || strings.Contains(query, "natural")
+}
+
+// addFromProgram adds the tables that the statement's program opens. The authorizer leaves out one that is used only
+// through USING or NATURAL JOIN. virtual is how many virtual tables it has reported.
+func (c *conn) addFromProgram(s *statement, reach *pool.Reach, virtual int) {
+	program := c.explain(s, s.parameters)
+	for _, i := range program {
+		switch i.op {
+		case "VOpen":
+			virtual--
+		case "OpenRead", "ReopenIdx":
+			table := pool.AnyTable
+			if name, ok := c.value(fmt.Sprint("SELECT tbl_name FROM main.sqlite_schema WHERE rootpage = ", i.p2)).(string); ok && i.p3 == 0 {
+				table = identifyTable(name)
+			}
+			reach.Tables = schema.Union(reach.Tables, table)
+		}
+	}
+	reach.Repeatable = reach.Repeatable && program != nil && virtual >= 0
+}
+
+// identifyTable goes by the name alone, since two attached databases may be one file.
+func identifyTable(name string) pool.Table {
+	if name = sqltext.FoldASCII(name); strings.HasPrefix(name, "sqlite_") {
+		return pool.AnyTable // SQLite writes to these without saying so
+	}
+	return max(pool.Table(crc32.ChecksumIEEE([]byte(name))), 1)
+}
+
+func (c *conn) learn() {
+	const mostTables = 4096
+	if c.tables == nil || len(c.tables) > mostTables {
+		c.tables = map[tableName]table{}
+		c.joins = c.others || c.value("SELECT count(*) FROM main.sqlite_schema WHERE type = 'view' AND "+
+			"(lower(sql) GLOB '*using*' OR lower(sql) GLOB '*natural*')") != int64(0)
+	}
+}
+
+var ownStorage = regexp.MustCompile(`(?is)^CREATE VIRTUAL TABLE .*?\sUSING\s+(fts5|fts5vocab|rtree|rtree_i32|geopoly)\s*\((.*)`)
+
+// table looks a name up.
+func (c *conn) table(name tableName) table {
+	c.learn()
+	t, known := c.tables[name]
+	if known {
+		return t
+	}
+	t.reach = pool.Tables{identifyTable(name.name)}
+	definition, found := c.definition(name)
+	switch m := ownStorage.FindStringSubmatch(definition); {
+	case strings.HasPrefix(name.name, "sqlite_") && name.name != "sqlite_dbpage" && name.name != "sqlite_stmt":
+	case !found && slices.Contains([]string{"json_each", "json_tree", "jsonb_each", "jsonb_tree"}, name.name):
+		t = table{virtual: true}
+	case !found:
+		t.unsure = true
+	case !strings.HasPrefix(definition, "CREATE VIRTUAL"):
+	case m == nil:
+		t = table{reach: pool.AllTables(), virtual: true, live: true}
+	case strings.EqualFold(m[1], "fts5vocab") || strings.Contains(strings.ToLower(m[2]), "content"):
+		t = table{reach: pool.AllTables(), virtual: true} // it may read other tables
+	default:
+		t.virtual = true
+		for _, shadow := range []string{"data", "idx", "content", "docsize", "config", "node", "parent", "rowid"} {
+			t.reach = append(t.reach, identifyTable(name.name+"_"+shadow))
+		}
+	}
+	c.tables[name] = t
+	return t
+}
+
+// definition returns the statement that made a table or view. The authorizer does not always say in which database.
+func (c *conn) definition(name tableName) (text string, found bool) {
+	databases := []string{name.database}
+	if name.database == "" {
+		databases = []string{"temp", "main"}
+	}
+	for _, database := range databases {
+		if database == "temp" && !c.others {
+			continue
+		}
+		rows, _ := c.ask(`SELECT sql FROM "`+strings.ReplaceAll(database, `"`, `""`)+`".sqlite_schema `+
+			"WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE", driver.NamedValue{Ordinal: 1, Value: name.name})
+		if len(rows) > 0 {
+			text, found = rows[0][0].(string)
+			break
+		}
+	}
+	return text, found
+}

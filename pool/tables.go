@@ -1,0 +1,34 @@
+package pool
+
+import "sync/atomic"
+
+// Table stands for one table. Different tables may share a value, which only costs cache hits.
+type Table uint32
+
+// AnyTable in a set means that the set may include every table.
+const AnyTable Table = 0
+
+// Tables is a set of tables. It may be too large, but never too small.
+type Tables []Table
+
+// AllTables returns the set for something whose reach is unknown.
+func AllTables() Tables { return Tables{AnyTable} }
+
+// Reach says what the answer to a read depends on.
+type Reach struct {
+	Repeatable bool         // the answer stays the same until one of the following changes
+	Tables     Tables       // which never changes
+	Outdated   *atomic.Bool // turns true when the schema changes; may be nil
+}
+
+// Inspector is implemented by a [Conn] that knows which tables its statements touch. Without it, every write outdates
+// every cached read.
+type Inspector interface {
+	// Reach describes the last statement, which was a plain read that has ended.
+	Reach() Reach
+	// Changed returns the tables that statements may have written since it was last called outside a transaction. The
+	// result is valid until the next call on the connection.
+	Changed() Tables
+	// Suspect names the function that put the last statement in doubt, if one did.
+	Suspect() string
+}
