@@ -35,18 +35,23 @@ func (h Holder) String() string {
 	return text + ")"
 }
 
-// ConnectionTimeout reports that every connection stayed in use for the whole of the pool's timeout.
+// ConnectionTimeout reports that every connection stayed in use for as long as the caller could be kept waiting.
 type ConnectionTimeout struct {
 	Waited  time.Duration
 	Size    int
 	Waiting int      // other callers in the queue
-	Holders []Holder // longest held first
+	Holders []Holder // longest held first; in a pool of more than 32, errors share this slice, so do not change it
+	// Shed means that the wait was cut short. Callers that had waited longer were hanging up before their work was done.
+	Shed bool
 }
 
 // Error says who holds the pool and what to change.
 func (e *ConnectionTimeout) Error() string {
 	text := fmt.Sprintf("%v after %v: the pool of %d is in use and %d more wait",
 		ErrConnectionTimeout, round(e.Waited), e.Size, e.Waiting)
+	if e.Shed {
+		text += ". This request was shed before the timeout, because callers that wait longer hang up before they are served"
+	}
 	if len(e.Holders) > 0 {
 		text += ". Holders: " + strings.Join(summarise(e.Holders), "; ")
 	}

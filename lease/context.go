@@ -56,7 +56,7 @@ func (db *DB) join(ctx context.Context, name string, request bool) *scope {
 		lease unit.Lease
 	}{scope: s}
 	both.scope.lease = &both.lease
-	both.lease.Init(&db.env, name)
+	both.lease.Init(ctx, &db.env, name)
 	return &both.scope
 }
 

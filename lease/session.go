@@ -109,6 +109,7 @@ func (s *session) newCall(ctx context.Context, op holder.Op, query string, args 
 	}
 	r.cache = r.cache && s.acquired == nil
 	c := s.db.newCall(ctx, r, op, query)
+	c.Pinning = !s.repeated && op != holder.Rows
 	c.Args, c.oneConn = args, s.repeated || s.origin.tx != nil
 	return c, nil
 }

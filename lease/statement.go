@@ -56,7 +56,9 @@ func (c *call) open() (err error) {
 	if c.Op >= holder.Commit {
 		return nil
 	}
-	if err = c.Ctx.Err(); err == nil && c.db.tenant != nil {
+	if err = c.Ctx.Err(); err != nil && c.home != nil {
+		c.home.Cancel()
+	} else if err == nil && c.db.tenant != nil {
 		c.Key, err = c.db.tenant(c.Ctx)
 	}
 	return err

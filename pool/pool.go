@@ -126,7 +126,30 @@ type Info struct {
 type Stats struct {
 	Size, Open, InUse, Waiting int           // levels
 	Checkouts, Timeouts, Busy  uint64        // totals since Open
+	Shed                       uint64        // the Timeouts that came early, because callers were hanging up
 	Waits                      uint64        // for a connection, whatever came of them; total since Open
 	WaitTime                   time.Duration // for a connection; total since Open
 	WriteWaitTime              time.Duration // in the queue for SQLite's write lock; likewise
+}
+
+// WriteQueue is implemented by a [Conn] whose writers queue for one lock in this process. It lets a writer wait there
+// without its connection.
+type WriteQueue interface {
+	// Place joins the queue for the write that was classified last, or with begin for a transaction that may write. It
+	// may return nil. No transaction may be open.
+	Place(begin bool) Place
+	// Assume makes the connection's next write use a place that another connection of the pool returned.
+	Assume(Place)
+}
+
+// Place is a writer's place in the queue. It belongs to one goroutine, and outlasts the connection that returned it.
+type Place interface {
+	// Ready reports whether its turn has come.
+	Ready() bool
+	// Wait waits for that. With a Busy error it gives the slot that held the lock, or else -1.
+	Wait(ctx context.Context) (blocker int, err error)
+	// Pass lets the next writer go first. The write that uses the place then queues again.
+	Pass()
+	// Leave ends the place, whether or not a write has used it.
+	Leave()
 }

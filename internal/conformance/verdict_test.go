@@ -276,3 +276,18 @@ func TestAWarmStatementAsksNothingAndAnIdlePoolSendsNothing(t *testing.T) {
 	<-time.After(1200 * time.Millisecond) // long enough for a look to be due
 	require.Len(t, proxy.Sent(), sent)
 }
+
+func TestAnOrdinarySchemaPinsNoPlainRead(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{})
+	f.MustExec(`CREATE EXTENSION citext; CREATE TABLE artist (id int PRIMARY KEY, name citext, tenant text);
+		CREATE TABLE album (id int, artist_id int REFERENCES artist, title varchar(160), released timestamp);
+		CREATE FUNCTION current_tenant() RETURNS text STABLE LANGUAGE sql AS $$ SELECT nullif(current_setting('app.tenant', true), '') $$;
+		ALTER TABLE artist ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON artist USING (tenant = current_tenant());
+		CREATE VIEW catalogue AS SELECT a.name, count(*) AS albums, max(b.released) FROM artist a JOIN album b ON b.artist_id = a.id GROUP BY 1`)
+	f.requireVerdicts(map[verdict][]string{plain: {
+		"SELECT max(name) FROM artist", "SELECT string_agg(name, ', ' ORDER BY albums, name) FROM catalogue WHERE name LIKE 'a%'",
+		"SELECT min(extract(year FROM released)) FROM album WHERE replace(title, 'a', 'b') ~ 'x' AND strpos(title, 'a') > 0",
+		"SELECT count(*) FILTER (WHERE albums > 1) FROM (SELECT albums, rank() OVER (ORDER BY albums) FROM catalogue) s",
+	}})
+}

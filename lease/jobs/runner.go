@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 
 	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/lease/internal/lender"
 )
 
 // Runner runs the jobs of the kinds that are registered with it. Goroutines may share it. A process that only enqueues
@@ -80,7 +81,7 @@ func (r *Runner) Run(ctx context.Context) error {
 		*s = schedule{job: s.job, interval: s.interval}
 	}
 	d := &dispatcher{
-		Runner: r, base: lease.Detach(ctx), me: claimant{rand.Text(), r.cfg.ClaimTimeout},
+		Runner: r, base: lender.WithGroup(lease.Detach(ctx)), me: claimant{rand.Text(), r.cfg.ClaimTimeout},
 		held: map[int64]*attempt{}, ended: make(chan *attempt, r.cfg.Concurrency),
 	}
 	d.run(ctx)

@@ -63,6 +63,7 @@ type (
 		Waiting    int      `json:"waiting"`
 		Checkouts  uint64   `json:"checkouts"`
 		Timeouts   uint64   `json:"timeouts"`
+		Shed       uint64   `json:"shed"`
 		Busy       uint64   `json:"busy"`
 		Statements uint64   `json:"statements"`
 		CacheHits  uint64   `json:"cache_hits"`
@@ -161,7 +162,7 @@ func (h *Handler) snapshot() *view {
 	s := db.LeaseStats()
 	v := &view{
 		Backend: db.Info().Backend, Size: s.Size, Open: s.Open, InUse: s.InUse, Waiting: s.Waiting, Checkouts: s.Checkouts,
-		Timeouts: s.Timeouts, Busy: s.Busy, Statements: s.Statements, CacheHits: s.CacheHits,
+		Timeouts: s.Timeouts, Shed: s.Shed, Busy: s.Busy, Statements: s.Statements, CacheHits: s.CacheHits,
 		Holders: []holder{}, Waiters: []waiter{}, Routes: routes,
 	}
 	for _, x := range db.Holders() {

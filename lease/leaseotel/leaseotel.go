@@ -84,6 +84,9 @@ func (r *reporter) instrument(meter metric.Meter, db *lease.DB) error {
 	timeouts, err := meter.Int64ObservableCounter("db.client.connection.timeouts", metric.WithUnit("{timeout}"),
 		metric.WithDescription("Waits for a connection that timed out."))
 	errs = append(errs, err)
+	shed, err := meter.Int64ObservableCounter("dblease.connection.shed", metric.WithUnit("{timeout}"),
+		metric.WithDescription("Timeouts that came early, because callers that waited longer were hanging up."))
+	errs = append(errs, err)
 	r.hits, err = meter.Int64Counter("dblease.cache.hits", metric.WithUnit("{hit}"),
 		metric.WithDescription("Reads that a request's cache answered."))
 	if err = errors.Join(append(errs, err)...); err != nil {
@@ -97,8 +100,9 @@ func (r *reporter) instrument(meter metric.Meter, db *lease.DB) error {
 		o.ObserveInt64(size, int64(s.Size), pool)
 		o.ObserveInt64(pending, int64(s.Waiting), pool)
 		o.ObserveInt64(timeouts, int64(s.Timeouts), pool)
+		o.ObserveInt64(shed, int64(s.Shed), pool)
 		return nil
-	}, count, size, pending, timeouts)
+	}, count, size, pending, timeouts, shed)
 	return err
 }
 

@@ -119,8 +119,9 @@ func (c *conn) consult(ctx context.Context, s *statement, mayAsk bool) (f catalo
 	}
 	if shared = !c.inTx() && !path.temporary; !shared {
 		if c.unshared == nil || c.unsharedOf != s.version {
-			c.forgetUnshared()
-			c.unshared, c.unsharedOf = new(catalog.Catalog), s.version
+			if c.unshared, c.unsharedOf = new(catalog.Catalog), s.version; !c.changes.Altered() {
+				c.unshared.Parent = known
+			}
 		}
 		known = c.unshared
 	}

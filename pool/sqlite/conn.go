@@ -45,6 +45,7 @@ type conn struct {
 	others      bool // it has a temporary or attached database
 	durability
 
+	place    *place // that the next lock uses, unless it has been left
 	inTx     bool
 	lost     bool                  // the engine rolled back, and the caller has not yet ended the transaction
 	readOnly int                   // 1 + the depth of the outermost read-only level, or 0
@@ -272,6 +273,7 @@ func (c *conn) Release(dirty bool) {
 		c.close() // the slot's next holder opens another
 	}
 	c.changes.Settle(c.pool.schema, false)
+	c.place = nil
 	c.changes.Take(c.pool.schema, false)
 	if c.last != nil && c.last.compiled == nil {
 		c.last, c.listener = nil, nil // it may be a long script

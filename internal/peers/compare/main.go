@@ -59,7 +59,10 @@ func main() {
 	for _, group := range []struct {
 		name string
 		run  func()
-	}{{"sqlite", s.sqlite}, {"postgres", s.postgres}, {"parts", s.parts}, {"jobs", s.jobs}} {
+	}{
+		{"sqlite", s.sqlite}, {"postgres", s.postgres}, {"parts", s.parts}, {"jobs", s.jobs},
+		{"tables", s.tables}, {"overload", s.overload},
+	} {
 		if flag.NArg() == 0 || slices.Contains(flag.Args(), group.name) {
 			group.run()
 		}

@@ -79,8 +79,13 @@ func (h *Holder) startWork(c *Call) {
 	}
 }
 
-// stopWork adds the time since startWork to the call and to the totals.
-func (h *Holder) stopWork(c *Call) {
+// stopWork adds the call, and the time since startWork, to the totals.
+func (h *Holder) stopWork(c *Call) { h.account(c, c.Sent && c.Op.IsStatement()) }
+
+// rest is stopWork for a call that will go on.
+func (h *Holder) rest(c *Call) { h.account(c, false) }
+
+func (h *Holder) account(c *Call, statement bool) {
 	now := h.now()
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -88,7 +93,7 @@ func (h *Holder) stopWork(c *Call) {
 		h.doing, h.idleSince, h.worked = resting, now, h.worked+now-c.Start
 		h.totals.InDatabase, c.Took = h.totals.InDatabase+now-c.Start, c.Took+now-c.Start
 	}
-	if c.Sent && c.Op.IsStatement() {
+	if statement {
 		h.totals.Statements++
 	}
 }

@@ -48,6 +48,7 @@ type Call struct {
 
 	Yield          bool // give the connection back afterwards
 	Keep           bool // the caller would like the whole result, to answer a repeat from it
+	Pinning        bool // one SQLConn pin is this call's own, and nothing relies on it yet
 	WroteElsewhere bool // the lease's last write ran on another holder
 
 	Classified func() // if set, it is called once Class is known
@@ -101,7 +102,7 @@ func (h *Holder) Run(c *Call) (err error) {
 			break
 		}
 	}
-	returned = true
+	returned, h.cancelled = true, h.Conn != nil && (h.cancelled || err != nil && c.Ctx.Err() != nil)
 	return h.explain(err)
 }
 
@@ -109,7 +110,7 @@ func (h *Holder) attempt(c *Call, began time.Duration) error {
 	if c.Op >= Commit {
 		return c.Tx.end(c)
 	}
-	if err := h.connect(c.Ctx, began); err != nil {
+	if err := h.connect(c, began); err != nil {
 		return err
 	}
 	h.startWork(c)
@@ -160,10 +161,17 @@ func (h *Holder) explain(err error) error {
 	if h.status.Stalled {
 		h.env.Listener.Stalled(h)
 	}
-	if busy, ok := errors.AsType[*dberrors.Busy](err); ok && h.Conn != nil && h.status.Blocker >= 0 {
-		if blocker := h.env.Lender.HolderOf(h.status.Blocker); blocker != nil {
+	if err != nil && h.Conn != nil {
+		h.blame(err, h.status.Blocker)
+	}
+	return err
+}
+
+// blame names the holder of a slot in a Busy error.
+func (h *Holder) blame(err error, slot int) {
+	if busy, ok := errors.AsType[*dberrors.Busy](err); ok && slot >= 0 {
+		if blocker := h.env.Lender.HolderOf(slot); blocker != nil {
 			busy.Holder = new(blocker.Describe())
 		}
 	}
-	return err
 }

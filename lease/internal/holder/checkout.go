@@ -8,6 +8,7 @@ import (
 	"time"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/lease/internal/lender"
 	"github.com/dblease/dblease/lease/internal/scoping"
 	"github.com/dblease/dblease/pool"
 )
@@ -18,12 +19,13 @@ var errConnectionLost = fmt.Errorf("%w: its connection was lost, and with it a t
 // checkout is a connection and what has happened on it. It starts afresh with each connection.
 type checkout struct {
 	scoping.Session
-	status  pool.Status // as of the last call on the connection
-	marks   Pins        // State and Doubt, which last until a reset
-	suspect string      // the function that caused the doubt, if one did
-	history history
-	wrapped bool        // the open transaction exists only to carry the tenant's setup
-	watch   *time.Timer // for LongHold
+	status    pool.Status // as of the last call on the connection
+	marks     Pins        // State and Doubt, which last until a reset
+	suspect   string      // the function that caused the doubt, if one did
+	history   history
+	cancelled bool        // a call has failed because its context ended
+	wrapped   bool        // the open transaction exists only to carry the tenant's setup
+	watch     *time.Timer // for LongHold
 }
 
 type history uint8
@@ -48,16 +50,20 @@ func (h *Holder) Connect(ctx context.Context) error {
 	if h.Conn != nil {
 		return nil
 	}
-	return h.checkOut(ctx, h.now())
+	return h.checkOut(ctx, lender.Ask{Since: h.now()})
 }
 
 // connect makes sure that the holder has a live connection. A dead one is replaced, in what is left of the pool's
 // Timeout since began.
-func (h *Holder) connect(ctx context.Context, began time.Duration) error {
+func (h *Holder) connect(c *Call, began time.Duration) error {
 	const leastWait = 500 * time.Millisecond
+	ctx, rank := c.Ctx, lender.ByWork
+	if c.Yield {
+		rank = lender.ByStatement
+	}
 	switch {
 	case h.Conn == nil:
-		return h.checkOut(ctx, began)
+		return h.checkOut(ctx, lender.Ask{Since: began, Rank: rank})
 	case !h.status.Broken:
 		return nil
 	case h.reliesOnConn(h.findPins() | h.Pins()&Acquire):
@@ -67,15 +73,21 @@ func (h *Holder) connect(ctx context.Context, began time.Duration) error {
 	now := h.now()
 	bounded, cancel := context.WithTimeout(ctx, max(began+h.env.Lender.Config().Timeout-now, leastWait))
 	defer cancel()
-	err := h.checkOut(bounded, now)
+	err := h.checkOut(bounded, lender.Ask{Since: now, Rank: rank})
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		return fmt.Errorf("%w: a connection was lost, and no other came in time", dberrors.ErrUnavailable)
 	}
 	return err
 }
 
-func (h *Holder) checkOut(ctx context.Context, since time.Duration) error {
-	conn, err := h.env.Lender.Checkout(ctx, &h.ticket, since)
+func (h *Holder) checkOut(ctx context.Context, ask lender.Ask) error {
+	conn, err := h.env.Lender.Checkout(ctx, &h.ticket, ask)
+	h.attach(ctx, conn, ask.Since, err)
+	return err
+}
+
+// attach takes the outcome of a request for a connection.
+func (h *Holder) attach(ctx context.Context, conn pool.Conn, since time.Duration, err error) {
 	now := h.now()
 	if err == nil {
 		h.Conn, h.status = conn, conn.Status()
@@ -86,21 +98,23 @@ func (h *Holder) checkOut(ctx context.Context, since time.Duration) error {
 	}
 	h.noteCheckout(now-since, now, err == nil)
 	h.env.Listener.CheckedOut(ctx, h, now-since, err)
-	return err
 }
 
-// release gives any connection back. early is for [lender.Lender.Return].
+// release gives any connection back. early is for [lender.Leaving].
 func (h *Holder) release(early bool) {
-	conn, slot, dirty := h.Conn, h.status.Slot, h.marks != 0 || !h.Serves("")
+	conn := h.Conn
 	if conn == nil {
 		return
 	}
 	if h.watch != nil {
 		h.watch.Stop()
 	}
+	use := h.noteRelease()
+	how := lender.Leaving{Slot: h.status.Slot, Dirty: h.marks != 0 || !h.Serves(""), Early: early, Held: use.Held}
+	how.HungUp = h.ticket.WaitedLong() && (h.cancelled || h.owner != nil && h.owner.Cancelled())
 	h.checkout = checkout{}
-	defer h.env.Lender.Return(conn, slot, dirty, early)
-	h.env.Listener.Released(h, h.noteRelease())
+	defer h.env.Lender.Return(&h.ticket, conn, how)
+	h.env.Listener.Released(h, use)
 }
 
 // switchKey brings the connection to the call's tenant.

@@ -62,6 +62,7 @@ type Listener interface {
 type Owner interface {
 	Name() string
 	Label() string
+	Cancelled() bool // its caller has given up
 	// HolderEnded is called once, after the connection has gone back. leaked says that a transaction was still open.
 	HolderEnded(h *Holder, leaked bool)
 }

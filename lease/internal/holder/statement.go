@@ -27,6 +27,12 @@ func (h *Holder) statement(c *Call) (err error) {
 	if err := h.classify(c); err != nil {
 		return err
 	}
+	if place := h.place(c, c.Op != Raw && c.Class.Has(pool.Write)); place != nil {
+		defer place.Leave()
+		if err := h.queue(c, place); err != nil {
+			return err
+		}
+	}
 	// Where only a transaction can carry the tenant's setup, a lone statement gets one. A BEGIN statement makes its own,
 	// and its options must come before the setup's queries.
 	needsTx := !h.status.InTx && h.env.Scoping.NeedsTx(&h.Session)

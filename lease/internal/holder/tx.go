@@ -71,6 +71,12 @@ func (h *Holder) begin(c *Call) error {
 		return errRawTx
 	}
 	c.Sent = true
+	if place := h.place(c, !c.Opts.ReadOnly); place != nil {
+		defer place.Leave()
+		if err := h.queue(c, place); err != nil {
+			return err
+		}
+	}
 	err := h.Conn.Begin(c.Ctx, t.depth, c.Opts)
 	if err == nil && t.parent == nil {
 		err = h.env.Scoping.Begun(c.Ctx, &h.Session)

@@ -1,7 +1,8 @@
 // Package lender shares out the slots of one pool: it knows who holds them, who waits, and who is next.
 //
 // It guarantees that at most Size holders have a connection, that no slot stays free while anyone waits, and that every
-// wait ends: with a connection, with its context, at the pool's Timeout, or at Close. It knows no SQL.
+// wait ends: with a connection, with its context, at the pool's Timeout, or at Close. It refuses a waiter sooner only
+// while callers are seen to hang up. It knows no SQL.
 package lender
 
 import (
@@ -30,11 +31,43 @@ type Holder interface {
 	Loosen()
 }
 
-// Ticket is one holder's place with the lender. The holder fills it in once.
+// Ticket is one holder's place with the lender.
 type Ticket struct {
+	// The holder fills these in once.
 	Holder Holder
 	// Urgent marks a caller that may be the code of some holder, which will not let go until the caller is served.
 	Urgent bool
+
+	// These belong to whoever calls Checkout and Return.
+	begun  bool          // it has had a connection
+	first  time.Duration // when it asked for that one
+	waited time.Duration // for the one that it has, if that is its first
+	group  *Group
+}
+
+// Ask is one request for a connection.
+type Ask struct {
+	Since time.Duration // a reading of the lender's clock
+	Rank  Rank
+}
+
+// Rank says where a request joins the queue.
+type Rank uint8
+
+// The ranks.
+const (
+	ByWork      Rank = iota // work that has begun comes before work that has not
+	ByStatement             // for a lease that lasts too long for its age to mean anything
+	First                   // for a holder that everyone else may be waiting for
+)
+
+// Leaving says how a connection comes back.
+type Leaving struct {
+	Slot   int
+	Dirty  bool
+	Early  bool // it leaves a lease that is not done, for the sake of an urgent waiter
+	HungUp bool // its caller gave up while it was held
+	Held   time.Duration
 }
 
 // Lender lends the connections of a pool. Goroutines may share it.
@@ -54,6 +87,12 @@ type Lender struct {
 
 	mu sync.Mutex // guards queue, and the waiters in it
 	queue
+
+	listing struct {
+		sync.Mutex // guards the other two
+		holders    []dberrors.Holder
+		expiry     time.Duration
+	}
 }
 
 type slot struct {
@@ -76,16 +115,21 @@ func (l *Lender) Now() time.Duration { return time.Since(l.epoch) }
 // Config returns the pool's configuration.
 func (l *Lender) Config() *pool.Config { return &l.cfg }
 
-// Checkout waits for a connection. The caller has been asking since the given reading of the clock.
-func (l *Lender) Checkout(ctx context.Context, t *Ticket, since time.Duration) (conn pool.Conn, err error) {
-	if l.waiting.Load() != 0 || !l.takeSlot() {
-		if err := l.wait(ctx, t, since); err != nil {
-			return nil, l.explain(err, since)
-		}
+// Checkout waits for a connection.
+func (l *Lender) Checkout(ctx context.Context, t *Ticket, ask Ask) (conn pool.Conn, err error) {
+	since := ask.Since
+	t.group, _ = ctx.Value(groupKey{}).(*Group)
+	if t.waited = 0; !t.begun {
+		t.first = since
+	}
+	if l.waiting.Load() == 0 && l.takeSlot() {
+		t.count(1)
+	} else if err := l.wait(ctx, t, ask); err != nil {
+		return nil, l.explain(err, since)
 	}
 	defer func() { // also when a hook panics
-		if conn == nil {
-			l.freeSlot(false)
+		if t.begun = t.begun || conn != nil; conn == nil {
+			l.freeSlot(t, false)
 		}
 	}()
 	if conn, err = l.pool.TryAcquire(ctx); conn == nil && err == nil {
@@ -107,14 +151,31 @@ func (l *Lender) takeSlot() bool {
 	return false
 }
 
-// Return gives a connection back. With early, it leaves a lease that is not done, for the sake of an urgent waiter.
-func (l *Lender) Return(conn pool.Conn, slot int, dirty, early bool) {
-	l.slots[slot].ticket.Store(nil)
-	defer l.freeSlot(early) // also when a hook panics
-	conn.Release(dirty)
+func (t *Ticket) count(delta int32) {
+	if t.group != nil {
+		t.group.held.Add(delta)
+	}
 }
 
-func (l *Lender) freeSlot(early bool) {
+// WaitedLong reports whether the lender wants to know if the ticket's caller hangs up.
+func (t *Ticket) WaitedLong() bool { return t.waited >= longWait }
+
+// Return gives a connection back.
+func (l *Lender) Return(t *Ticket, conn pool.Conn, how Leaving) {
+	l.slots[how.Slot].ticket.Store(nil)
+	if t.WaitedLong() {
+		l.mu.Lock()
+		if l.head != nil {
+			l.shedder.note(t.waited, how.Held, how.HungUp)
+		}
+		l.mu.Unlock()
+	}
+	defer l.freeSlot(t, how.Early) // also when a hook panics
+	conn.Release(how.Dirty)
+}
+
+func (l *Lender) freeSlot(t *Ticket, early bool) {
+	t.count(-1)
 	if early && l.grantUrgent() {
 		return
 	}
@@ -136,9 +197,25 @@ func (l *Lender) Wanted() bool { return l.urgent.Load() > 0 }
 
 func (l *Lender) explain(err error, since time.Duration) error {
 	if timeout, ok := errors.AsType[*dberrors.ConnectionTimeout](err); ok {
-		timeout.Waited, timeout.Holders = l.Now()-since, l.Holders(nil)
+		timeout.Waited, timeout.Holders = l.Now()-since, l.recentHolders()
 	}
 	return err
+}
+
+// recentHolders lists the holders for an error. Under overload a large pool refuses thousands of callers a second, and
+// they share a list, which is made again only after a time that grows with its length.
+func (l *Lender) recentHolders() []dberrors.Holder {
+	const smallPool, agePerSlot = 32, 200 * time.Microsecond
+	if l.cfg.Size <= smallPool {
+		return l.Holders(nil)
+	}
+	l.listing.Lock()
+	defer l.listing.Unlock()
+	if l.Now() >= l.listing.expiry {
+		l.listing.holders = slices.Clip(l.Holders(nil))
+		l.listing.expiry = l.Now() + time.Duration(l.cfg.Size)*agePerSlot
+	}
+	return l.listing.holders
 }
 
 // HolderOf returns the holder of a slot, or nil.
@@ -166,6 +243,7 @@ func (l *Lender) Stats() pool.Stats {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	s.Waiting, s.Waits = s.Waiting+l.totals.Waiting, s.Waits+l.totals.Waits
+	s.Shed = l.totals.Shed
 	s.Timeouts, s.WaitTime = s.Timeouts+l.totals.Timeouts, s.WaitTime+l.totals.WaitTime
 	return s
 }

@@ -27,7 +27,7 @@ func (l *Lender) ask(ctx context.Context, urgent bool) *borrower {
 	b := &borrower{lender: l, conn: make(chan pool.Conn, 1), err: make(chan error, 1)}
 	b.Ticket = Ticket{Holder: b, Urgent: urgent}
 	go func() {
-		if conn, err := l.Checkout(ctx, &b.Ticket, l.Now()); err == nil {
+		if conn, err := l.Checkout(ctx, &b.Ticket, Ask{Since: l.Now()}); err == nil {
 			b.conn <- conn
 		} else {
 			b.err <- err
@@ -39,7 +39,7 @@ func (l *Lender) ask(ctx context.Context, urgent bool) *borrower {
 
 func (b *borrower) giveBack(early bool) {
 	conn := <-b.conn
-	b.lender.Return(conn, conn.Status().Slot, false, early)
+	b.lender.Return(&b.Ticket, conn, Leaving{Slot: conn.Status().Slot, Early: early})
 }
 
 func (b *borrower) Name() string                { return "borrower" }

@@ -3,6 +3,8 @@ package lender
 import (
 	"cmp"
 	"context"
+	"math"
+	"slices"
 	"time"
 
 	dberrors "github.com/dblease/dblease/errors"
@@ -16,36 +18,41 @@ type queue struct {
 	armed      bool
 	closed     bool
 	totals     pool.Stats
+	grouped    []*waiter // those that belong to a job runner
+	shedder    shedder
 }
 
 // waiter is a caller in the queue. It belongs to the lender until it has been answered.
 type waiter struct {
-	prev, next *waiter
-	ticket     *Ticket // nil once it has left the queue
-	since      time.Duration
-	answer     chan error // nil grants a slot
+	prev, next  *waiter
+	ticket      *Ticket       // nil once it has left the queue
+	since, rank time.Duration // when it began to wait, and the time by which it is placed
+	answer      chan error    // nil grants a slot
 }
 
 // wait returns nil once the caller has been granted a slot.
-func (l *Lender) wait(ctx context.Context, t *Ticket, since time.Duration) error {
+func (l *Lender) wait(ctx context.Context, t *Ticket, ask Ask) error {
 	w := l.waiters.Get().(*waiter)
 	defer l.waiters.Put(w)
-	w.ticket, w.since = t, since
+	w.ticket, w.since, w.rank = t, ask.Since, l.rank(t, ask)
 	if l.enqueue(w) && t.Urgent {
 		l.reclaimIdlest(0)
 	}
 	if l.cfg.Timeout <= 0 {
-		l.withdraw(w, func() error { return l.refuseLocked() })
+		l.withdraw(w, func() error { return l.refuseLocked(false) })
 	}
 	select {
 	case err := <-w.answer:
+		if err == nil && !t.begun {
+			t.waited = l.Now() - ask.Since
+		}
 		return err
 	case <-ctx.Done():
 	}
 	l.withdraw(w, ctx.Err)
 	err := <-w.answer
 	if err == nil {
-		l.freeSlot(false) // granted just as the caller gave up
+		l.freeSlot(t, false) // granted just as the caller gave up
 	}
 	return cmp.Or(err, ctx.Err())
 }
@@ -70,11 +77,39 @@ func (l *Lender) enqueue(w *waiter) bool {
 	return true
 }
 
-// insertLocked decides who gets the next connection: whoever has been asking longest.
+// rank places a request in the queue: the earlier the time, the sooner it is served.
+func (l *Lender) rank(t *Ticket, ask Ask) time.Duration {
+	switch ask.Rank {
+	case ByStatement:
+		return ask.Since
+	case First:
+		return math.MinInt64
+	}
+	return max(t.first, ask.Since-max(l.cfg.Timeout, 0))
+}
+
+// nextLocked decides who gets the next connection.
+func (l *Lender) nextLocked() *waiter {
+	for _, w := range l.grouped {
+		if int(w.ticket.group.held.Load()) < l.cfg.Size/4 {
+			return w
+		}
+	}
+	return l.head
+}
+
 func (l *Lender) insertLocked(w *waiter) {
-	w.prev, w.next = l.tail, nil
-	for w.prev != nil && w.prev.since > w.since {
-		w.prev, w.next = w.prev.prev, w.prev
+	if w.rank < w.since { // its place is most likely near the head
+		for w.prev, w.next = nil, l.head; w.next != nil && w.next.rank <= w.rank; {
+			w.prev, w.next = w.next, w.next.next
+		}
+	} else {
+		for w.prev, w.next = l.tail, nil; w.prev != nil && w.prev.rank > w.rank; {
+			w.prev, w.next = w.prev.prev, w.prev
+		}
+	}
+	if w.ticket.group != nil {
+		l.grouped = append(l.grouped, w)
 	}
 	*l.link(w.prev, &l.head, true), *l.link(w.next, &l.tail, false) = w, w
 	l.countLocked(w, 1)
@@ -103,6 +138,15 @@ func (l *Lender) answerLocked(w *waiter, err error) {
 	*l.link(w.prev, &l.head, true), *l.link(w.next, &l.tail, false) = w.next, w.prev
 	l.countLocked(w, -1)
 	l.totals.WaitTime += l.Now() - w.since
+	if w.ticket.group != nil {
+		l.grouped = slices.DeleteFunc(l.grouped, func(other *waiter) bool { return other == w })
+	}
+	if err == nil {
+		w.ticket.count(1)
+	}
+	if l.head == nil {
+		l.shedder = shedder{}
+	}
 	w.ticket = nil
 	w.answer <- err
 }
@@ -118,7 +162,7 @@ func (l *Lender) withdraw(w *waiter, reason func() error) {
 // dispatchLocked grants the free slots, and reports whether it granted any.
 func (l *Lender) dispatchLocked() (woke bool) {
 	for l.head != nil && l.takeSlot() {
-		l.answerLocked(l.head, nil)
+		l.answerLocked(l.nextLocked(), nil)
 		woke = true
 	}
 	return woke
@@ -138,15 +182,23 @@ func (l *Lender) grantUrgent() bool {
 }
 
 // refuseLocked counts and returns the error for a waiter whose time is up.
-func (l *Lender) refuseLocked() error {
-	l.totals.Timeouts++
-	return &dberrors.ConnectionTimeout{Size: l.cfg.Size, Waiting: l.totals.Waiting - 1}
+func (l *Lender) refuseLocked(shed bool) error {
+	if l.totals.Timeouts++; shed {
+		l.totals.Shed++
+	}
+	return &dberrors.ConnectionTimeout{Size: l.cfg.Size, Waiting: l.totals.Waiting - 1, Shed: shed}
 }
 
 // expireLocked refuses the waiters whose time is up.
 func (l *Lender) expireLocked() {
-	for now := l.Now(); l.head != nil && now-l.head.since >= l.cfg.Timeout; {
-		l.answerLocked(l.head, l.refuseLocked())
+	now, limit := l.Now(), min(cmp.Or(l.shedder.limit, l.cfg.Timeout), l.cfg.Timeout)
+	for w, next := l.head, l.head; w != nil && w.rank <= now-limit; w = next { // a rank is never later than its wait began
+		switch next = w.next; {
+		case now-w.since >= l.cfg.Timeout:
+			l.answerLocked(w, l.refuseLocked(false))
+		case now-w.since >= limit && !w.ticket.begun && w.ticket.group == nil:
+			l.answerLocked(w, l.refuseLocked(true))
+		}
 	}
 }
 

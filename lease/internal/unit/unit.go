@@ -37,9 +37,11 @@ type Listener interface {
 // Lease is one unit of work. Goroutines may share it.
 type Lease struct {
 	env       *Env
-	anonymous bool // it only keeps several calls that have no lease on one holder
+	ctx       context.Context // with which it began
+	anonymous bool            // it only keeps several calls that have no lease on one holder
 	main      holder.Holder
 
+	cancelled  atomic.Bool   // a call has come with a context that had ended
 	ended      atomic.Bool   // set under mu
 	version    atomic.Uint64 // raised by whatever must clear the cache
 	spareWrote atomic.Bool   // the last write ran on a spare
@@ -58,11 +60,14 @@ type Lease struct {
 }
 
 // Init starts a zero Lease with one reference.
-func (l *Lease) Init(env *Env, name string) { l.init(env, name, holder.Leased) }
+func (l *Lease) Init(ctx context.Context, env *Env, name string) {
+	l.ctx = ctx
+	l.init(env, name, holder.Leased)
+}
 
 // Anonymous starts a lease that has no name and allows no connection state.
 func Anonymous(env *Env) *Lease {
-	l := &Lease{anonymous: true}
+	l := &Lease{ctx: context.Background(), anonymous: true}
 	l.init(env, "", holder.Unleased)
 	return l
 }
@@ -77,6 +82,12 @@ func (l *Lease) Main() *holder.Holder { return &l.main }
 
 // Ended reports whether the lease has ended.
 func (l *Lease) Ended() bool { return l.ended.Load() }
+
+// Cancel notes that the lease's caller has given up.
+func (l *Lease) Cancel() { l.cancelled.Store(true) }
+
+// Cancelled implements [holder.Owner].
+func (l *Lease) Cancelled() bool { return l.cancelled.Load() || l.ctx.Err() != nil }
 
 // Ref keeps the lease alive until Unref. It reports false if the lease has ended.
 func (l *Lease) Ref() bool {

@@ -22,7 +22,7 @@ func TestACachedAnswerLastsUntilAChangeOrTheEnd(t *testing.T) {
 		"its own change": (*Lease).Outdate, "another's": func(*Lease) { env.Changes.Mark(pool.AllTables()) }, "the end": (*Lease).Unref,
 	} {
 		var l Lease
-		l.Init(env, "test")
+		l.Init(t.Context(), env, "test")
 		before := l.Stamp(0)
 		l.Remember(key, &values.Result{Partial: true}, before, pool.Reach{})
 		require.NotNil(t, l.Recall(key, 0, true), name)

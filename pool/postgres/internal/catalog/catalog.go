@@ -75,6 +75,9 @@ type object struct {
 
 // Catalog holds what has been learnt. The zero value is ready, and goroutines may share it.
 type Catalog struct {
+	// Parent, if it is set before the first use, supplies what this catalog lacks.
+	Parent *Catalog
+
 	mu      sync.RWMutex // guards entries
 	entries map[key]entry
 }
@@ -90,6 +93,9 @@ func (c *Catalog) get(k key) (entry, bool) {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	e, ok := c.entries[k]
+	if !ok && c.Parent != nil {
+		return c.Parent.get(k)
+	}
 	return e, ok
 }
 
@@ -188,6 +194,9 @@ func ask(ctx context.Context, pg *pgconn.PgConn, keys []key, query func(kind) st
 	}
 	var batch pgconn.Batch
 	var sent [][]key
+	// Compiling these queries would take far longer than running them. The setting is put back for the user's transaction.
+	batch.ExecParams("SELECT pg_catalog.set_config('dblease.jit', pg_catalog.current_setting('jit'), true), "+
+		"pg_catalog.set_config('jit', 'off', true)", nil, nil, nil, nil)
 	for kind, keys := range byKind {
 		if len(keys) > 0 {
 			batch.ExecParams(query(keys[0].kind), arrays(keys), nil, nil, nil)
@@ -197,9 +206,10 @@ func ask(ctx context.Context, pg *pgconn.PgConn, keys []key, query func(kind) st
 	if len(sent) == 0 {
 		return nil
 	}
+	batch.ExecParams("SELECT pg_catalog.set_config('jit', pg_catalog.current_setting('dblease.jit'), true)", nil, nil, nil, nil)
 	results, err := pg.ExecBatch(ctx, &batch).ReadAll()
-	for i := 0; err == nil && i < len(results); i++ {
-		for _, row := range results[i].Rows {
+	for i := 0; err == nil && i < len(sent); i++ {
+		for _, row := range results[i+1].Rows {
 			err = cmp.Or(err, each(sent[i], row))
 		}
 	}

@@ -84,7 +84,8 @@ func (j *judge) lookUp(k kind, name sqltext.Name, path []string) (found []*objec
 		path = []string{name.Schema}
 	}
 	for _, schema := range path {
-		if name.Schema == "pg_temp" && !temporary(schema) {
+		// The session's own schema is searched for a function or an operator only if the name asks for it.
+		if own := temporary(schema); name.Schema == "pg_temp" && !own || name.Schema == "" && own && (k == functions || k == operators) {
 			continue
 		}
 		if found = append(found, j.find(key{kind: k, schema: schema, name: name.Name})...); len(found) > 0 && (k == relations || k == types) {
