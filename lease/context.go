@@ -22,7 +22,7 @@ type scope struct {
 
 // modes are inherited by inner scopes.
 type modes struct {
-	cached, uncached, streaming bool
+	cached, uncached, streaming, parallel bool
 }
 
 type scopeKey struct{}
@@ -66,6 +66,7 @@ type route struct {
 	tx        *holder.Tx
 	cache     bool
 	streaming bool
+	parallel  bool
 }
 
 func (db *DB) route(ctx context.Context) route {
@@ -77,7 +78,7 @@ func (s *scope) route(db *DB) route {
 	for at := s; at != nil; at = at.outer {
 		if at.db == db {
 			cache := (at.request || s.cached) && !s.uncached && !s.streaming && at.tx == nil && !db.env.Cache.Disabled
-			return route{home: at.lease, tx: at.tx, cache: cache, streaming: s.streaming}
+			return route{home: at.lease, tx: at.tx, cache: cache, streaming: s.streaming, parallel: s.parallel}
 		}
 	}
 	return route{}
@@ -103,6 +104,18 @@ func Streaming(ctx context.Context) context.Context {
 	s := within(ctx)
 	s.streaming = true
 	s.eachLease(func(l *unit.Lease) { l.Main().KeepYielding() })
+	return &s
+}
+
+// Parallel returns a context whose statements use a free connection of the pool while the lease's own is in use, so that
+// goroutines of one request can query at the same time. They keep the request's cache, tenant, name, totals and
+// cancellation.
+//
+// A statement takes its turn as usual if the pool has no connection free or anyone waits for one, so this never waits for
+// the pool. It also does so in a transaction, and once the lease has connection state.
+func Parallel(ctx context.Context) context.Context {
+	s := within(ctx)
+	s.parallel = true
 	return &s
 }
 

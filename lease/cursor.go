@@ -43,7 +43,7 @@ func (r *cursor) Next(dest []driver.Value) error {
 		return holder.ErrRowsEnded
 	}
 	for r.next >= r.chunk.Rows && !r.chunk.Done {
-		r.chunk, r.next = r.stream.Next(), 0
+		r.chunk, r.next = r.stream.Next(r.chunk), 0
 	}
 	r.next++
 	r.handed++

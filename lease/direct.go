@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"database/sql/driver"
+	"reflect"
 	"slices"
 
 	"github.com/jmoiron/sqlx"
@@ -12,6 +13,7 @@ import (
 	"github.com/dblease/dblease/internal/scan"
 	"github.com/dblease/dblease/lease/internal/bridge"
 	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/values"
 )
 
 // These three methods go round database/sql, for speed. Wherever that could show, they hand over to sqlx.
@@ -27,7 +29,12 @@ func (db *DB) ExecContext(ctx context.Context, query string, args ...any) (sql.R
 // GetContext is [sqlx.DB.GetContext], on the lease in ctx.
 func (db *DB) GetContext(ctx context.Context, dest any, query string, args ...any) error {
 	if c := db.direct(ctx, holder.First, query, args); c != nil {
-		return c.readInto(dest, (*scan.Plans).Get, (*sqlx.DB).GetContext)
+		defer c.recycle()
+		r, err := c.run()
+		if err != nil {
+			return err
+		}
+		return db.scan(r, dest, (*scan.Plans).Get, (*sqlx.DB).GetContext)
 	}
 	return db.DB.GetContext(ctx, dest, query, args...)
 }
@@ -35,7 +42,7 @@ func (db *DB) GetContext(ctx context.Context, dest any, query string, args ...an
 // SelectContext is [sqlx.DB.SelectContext], on the lease in ctx.
 func (db *DB) SelectContext(ctx context.Context, dest any, query string, args ...any) error {
 	if c := db.direct(ctx, holder.All, query, args); c != nil {
-		return c.readInto(dest, (*scan.Plans).Select, (*sqlx.DB).SelectContext)
+		return c.selectInto(dest)
 	}
 	return db.DB.SelectContext(ctx, dest, query, args...)
 }
@@ -56,22 +63,48 @@ func (db *DB) direct(ctx context.Context, op holder.Op, query string, args []any
 	return c
 }
 
-// readInto runs the query and scans outside the lease's turn, since a Scanner may run statements of its own.
-func (c *call) readInto(dest any,
-	fast func(*scan.Plans, *reflectx.Mapper, any, scan.Rows) (bool, error),
-	exact func(*sqlx.DB, context.Context, any, string, ...any) error,
-) error {
+// selectInto runs the query, and scans a large result chunk by chunk, so that it is not in memory twice.
+func (c *call) selectInto(dest any) error {
 	defer c.recycle()
+	if home := c.home; home != nil && home.Ref() { // as with any running statement, the lease's end waits for this one
+		defer home.Unref()
+	}
 	r, err := c.run()
 	if err != nil {
 		return err
 	}
+	if c.Stream != nil {
+		defer c.Stream.Close(false) // only after a failure that matters more
+	}
+	if err = c.db.scan(r, dest, (*scan.Plans).Select, (*sqlx.DB).SelectContext); err != nil || r.Done {
+		return err
+	}
+	all := reflect.ValueOf(dest).Elem()
+	for part := reflect.New(all.Type()); err == nil && !r.Done; {
+		r = c.Stream.Next(r)
+		part.Elem().SetLen(0)
+		err = c.db.scan(r, part.Interface(), (*scan.Plans).Select, (*sqlx.DB).SelectContext)
+		all.Set(reflect.AppendSlice(all, part.Elem()))
+	}
+	return err
+}
+
+// scan puts rows into dest. That happens outside the lease's turn, since a Scanner may run statements of its own.
+func (db *DB) scan(r *values.Result, dest any,
+	fast func(*scan.Plans, *reflectx.Mapper, any, scan.Rows) (bool, error),
+	exact func(*sqlx.DB, context.Context, any, string, ...any) error,
+) error {
+	if r.Columns == nil { // the stream was cut off
+		return r.Failure()
+	}
 	if r.Failure() == nil {
-		if done, err := fast(&c.db.plans, c.db.Mapper, dest, scan.Rows{Columns: r.Columns.Names, Values: r.Values}); done {
+		if done, err := fast(&db.plans, db.Mapper, dest, scan.Rows{Columns: r.Columns.Names, Values: r.Values}); done {
 			return err
 		}
 	}
-	return exact(c.db.DB, bridge.Replay(&cursor{first: *r, chunk: r}), dest, c.Query)
+	rows := &cursor{first: *r}
+	rows.chunk, rows.first.Done = &rows.first, true
+	return exact(db.DB, bridge.Replay(rows), dest, "")
 }
 
 // Raw calls fn with the driver's own connection: a *pgx.Conn, or modernc's driver.Conn. It is for what SQL cannot do,

@@ -32,13 +32,23 @@ type call struct {
 
 // run is the whole way of a statement, and of every other use of a connection. For a query it returns the rows read so
 // far, which last until the call is recycled unless they are shared.
-func (c *call) run() (_ *values.Result, err error) {
+func (c *call) run() (*values.Result, error) {
 	if err := c.open(); err != nil {
 		return nil, err
 	}
 	if hit := c.recall(); hit != nil { // the cache
 		return hit, nil
 	}
+	r, err := c.send()
+	if err == holder.ErrOccupied { // it went to a free connection, and turned out to need the lease's own
+		c.Parallel, c.Outcome = false, holder.Outcome{}
+		r, err = c.send()
+	}
+	return r, err
+}
+
+// send is the part of run that needs a connection.
+func (c *call) send() (_ *values.Result, err error) {
 	if c.ran, err = c.enter(); err != nil { // which holder
 		return nil, err
 	}
@@ -97,7 +107,13 @@ func (c *call) enter() (h *holder.Holder, err error) {
 	if c.Tx != nil {
 		return c.Tx.Holder(), c.Tx.Enter(&c.Call)
 	}
-	if h, err = unit.Enter(c.Ctx, &c.db.env, c.home, c.oneConn); err != nil || h.Owner() == nil {
+	if c.Parallel && !c.oneConn {
+		h = c.home.EnterAtOnce(c.Ctx)
+	}
+	if c.Parallel = h != nil && h != c.home.Main(); h == nil {
+		h, err = unit.Enter(c.Ctx, &c.db.env, c.home, c.oneConn)
+	}
+	if err != nil || h.Owner() == nil {
 		c.home, c.Keep = nil, false
 	} else {
 		c.WroteElsewhere = c.home.SpareWrote()
@@ -119,7 +135,7 @@ func (c *call) recallAgain() *values.Result {
 			}
 		}
 	}
-	c.stamp = c.home.Stamp(c.Start)
+	c.stamp, c.Room = c.home.Stamp(c.Start), cmp.Or(c.db.env.Cache.MaxBytes, 1<<20)
 	return c.recall()
 }
 
@@ -173,6 +189,7 @@ func (db *DB) newCall(ctx context.Context, r route, op holder.Op, query string) 
 	c := db.calls.Get().(*call)
 	c.db, c.home, c.Op, c.Ctx, c.Tx, c.Query = db, r.home, op, ctx, r.tx, query
 	c.Yield, c.Keep = r.streaming, r.cache && op >= holder.First && op <= holder.Rows
+	c.Parallel = r.parallel && r.tx == nil && op <= holder.Rows
 	return c
 }
 

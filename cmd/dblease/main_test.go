@@ -196,7 +196,10 @@ func TestDoctorLeavesSQLiteAsItWas(t *testing.T) {
 func TestDoctorOnPostgres(t *testing.T) {
 	t.Parallel()
 	url := testdb.With(testdb.Postgres.URL(t), "lock_timeout=2000&sslpassword=hunter2")
+	testdb.Admin(t, url, `CREATE EXTENSION pgcrypto; CREATE FUNCTION harmless() RETURNS int RETURN 1;
+		CREATE FUNCTION murky(int, text) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 1; END'`)
 	text := start(t, "DATABASE_URL="+url, "doctor", "--processes=1000").wait(t, 0)
+	require.Regexp(t, `every cache: public\.murky\. If .*ReadOnlyFunctions`, text)
 	require.Regexp(t, "(?s)lock_timeout +2s.*need 8000 connections, but max_connections.*statement_timeout is 0", text)
 	require.NotRegexp(t, "hunter2|lock_timeout is|stands in front", text)
 }

@@ -37,6 +37,8 @@ func run() error {
 		return err
 	}
 	cfg.URL = cmp.Or(cfg.URL, "sqlite:blog.db")
+	// Let others use a request's connection while its handler waits for something else.
+	cfg.ReclaimIdle = cmp.Or(cfg.ReclaimIdle, time.Millisecond)
 	debug := leasedebug.New()
 	db, err := dblease.Open(ctx, cfg, debug.Option())
 	if err != nil {

@@ -123,3 +123,8 @@ func ArgumentNamesClock(arg any) bool {
 	}
 	return false
 }
+
+// valueMatters reports whether a token is a value that changes a verdict, or a function whose arguments do.
+func valueMatters(t sqltext.Token) bool {
+	return t.Kind == sqltext.String && NamesClock(t.Text[1:]) || t.Is("set_config", "current_setting")
+}

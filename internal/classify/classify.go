@@ -21,9 +21,12 @@ type Verdict struct {
 	Data    bool   // the first statement reads or writes rows, so it is worth keeping compiled
 	Queries bool   // the first statement is or holds a query, so it takes a transaction's snapshot
 	Opaque  bool   // it writes, and not only to the tables that it names as targets
+	Foreign bool   // some statement starts with a word that is not known here
 	Pragma  bool   // the first statement is a PRAGMA, which may act as soon as it is compiled
 
-	Schema   bool // changes the schema for every connection
+	Schema bool // changes the schema for every connection
+	// Alters lists the tables of a statement that changes the schema of those alone. They may prove to be temporary.
+	Alters   []sqltext.Name
 	Replans  bool // outdates this connection's prepared statements
 	Prepares bool // makes or drops prepared statements of its own
 	SetsPath bool // may change the schemas in which names are looked up; a role does, through "$user"
@@ -84,7 +87,7 @@ type classifier struct {
 func Text(dialect sqltext.Dialect, src string) Verdict {
 	c := classifier{dialect: dialect}
 	count, needsLease, lasting := 0, false, false
-	for s := range dialect.Statements(src) {
+	for s := range dialect.StatementsKeeping(src, valueMatters) {
 		c.Midway, c.Restarts = c.Midway || c.Commits, c.Commits || c.RollsBack
 		c.lasting = false
 		class := c.statement(s.Tokens)
@@ -110,7 +113,7 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 // Body classifies the source of a SQL function. A function cannot be refused for what only a statement could mean.
 func Body(src string) Verdict {
 	c := classifier{dialect: sqltext.Postgres, wrote: true}
-	for s := range c.dialect.Statements(src) {
+	for s := range c.dialect.StatementsKeeping(src, valueMatters) {
 		c.Class |= c.statement(s.Tokens) &^ pool.NeedsLease
 	}
 	return c.Verdict
@@ -119,7 +122,7 @@ func Body(src string) Verdict {
 // StableBody classifies the source of a STABLE PL/pgSQL function. The engine lets that run only queries.
 func StableBody(src string) Verdict {
 	c := classifier{dialect: sqltext.Postgres, wrote: true, procedural: true}
-	for s := range c.dialect.Statements(src) {
+	for s := range c.dialect.StatementsKeeping(src, valueMatters) {
 		if c.Class |= c.query(s.Tokens) &^ pool.NeedsLease; s.Tokens.Index("execute", "call") >= 0 {
 			c.Class |= pool.Doubt
 		}
@@ -182,6 +185,7 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		c.Steps = c.Steps || slices.ContainsFunc(ts, mayCommit)
 		return pool.Write | pool.Doubt
 	}
+	c.Foreign = true
 	return pool.Doubt
 }
 
@@ -244,15 +248,24 @@ func (c *classifier) definition(ts sqltext.Tokens) pool.Class {
 	}
 	c.Steps = c.Steps || ts.Index("concurrently") > 0
 	if !ts[0].Is("create") || !c.temporary(head[1:]) {
-		c.Schema, c.Opaque = true, true
+		at := 0
 		switch {
 		case ts[0].Is("create") && head.Index("index") > 0:
-			c.target(ts, ts.Index("on")+1)
-		case ts[0].Is("alter") && ts.At(1).Is("table"):
-			c.target(ts, 2)
-		default:
-			c.lasting = true
+			at = ts.Index("on") + 1
+		case ts.At(1).Is("table") && !ts[0].Is("create") && (ts[0].Is("alter") || ts.Index(",") < 0):
+			if at = 2; ts.At(2).Is("if") {
+				at = 4
+			}
 		}
+		if at == 0 {
+			c.lasting = true
+		} else if name := c.target(ts, at); c.First == "" {
+			c.Alters = []sqltext.Name{name}
+		}
+		if c.Replans = c.Replans || !c.lasting; c.lasting || c.dialect == sqltext.SQLite {
+			c.Schema, c.Opaque = true, true
+		}
+		c.lasting = c.lasting || ts[0].Is("drop") // a script that tidies up loses nothing
 		return class&^pool.NeedsLease | pool.Write
 	}
 	c.Replans = true

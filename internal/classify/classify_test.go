@@ -3,6 +3,7 @@ package classify
 import (
 	"database/sql"
 	"fmt"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -105,4 +106,18 @@ func FuzzReadsNeverWrite(f *testing.F) {
 			require.NotContains(t, err.Error(), "readonly database")
 		}
 	})
+}
+
+func TestALongListCostsLittleAndHidesNothing(t *testing.T) {
+	rows := strings.Repeat("(1, 'a', $2, NULL, -1.5, lower('b')), ", 100_000)
+	query := "INSERT INTO t VALUES " + rows + "(1, f(), pg_advisory_lock(1)), " + rows + "(2)"
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	v := Text(sqltext.Postgres, query)
+	runtime.ReadMemStats(&after)
+	require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(len(query)/10))
+	require.Equal(t, pool.Write|pool.State, v.Class)
+	require.Contains(t, v.Uses, Use{Function, sqltext.Name{Name: "f"}, 0})
+	dates := strings.Repeat("'2024-01-01', ", 1000)
+	require.Equal(t, pool.Volatile, Text(sqltext.Postgres, "SELECT 1 WHERE d IN ("+dates+"'today', "+dates+"'')").Class)
 }

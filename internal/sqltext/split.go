@@ -8,7 +8,7 @@ import (
 // Statement is one statement of a script.
 type Statement struct {
 	Text   string // from its first token up to its semicolon
-	Tokens Tokens // never empty; valid until the next statement is yielded
+	Tokens Tokens // never empty; without the items that repeat in a long list; valid until the next statement is yielded
 }
 
 // Tokens is a run of tokens.
@@ -38,10 +38,14 @@ func (ts Tokens) Has(first, second string) bool {
 }
 
 // Statements yields the statements of src that are not empty.
-func (d Dialect) Statements(src string) iter.Seq[Statement] {
+func (d Dialect) Statements(src string) iter.Seq[Statement] { return d.StatementsKeeping(src, nil) }
+
+// StatementsKeeping is Statements, for a caller to whom some values matter. In a list item, from a token for which
+// matters reports true, values are part of the item's shape.
+func (d Dialect) StatementsKeeping(src string, matters func(Token) bool) iter.Seq[Statement] {
 	return func(yield func(Statement) bool) {
 		var ts Tokens
-		depth := 0
+		depth, thin := 0, thinner{matters: matters}
 		for t := range d.Tokens(src) {
 			switch {
 			case t.Is("("):
@@ -55,7 +59,7 @@ func (d Dialect) Statements(src string) iter.Seq[Statement] {
 				ts, depth = ts[:0], 0
 				continue
 			}
-			ts = append(ts, t)
+			ts = thin.add(ts, t)
 		}
 		if len(ts) > 0 {
 			yield(Statement{src[ts[0].Pos:], ts})

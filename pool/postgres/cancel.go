@@ -10,7 +10,7 @@ import (
 // A cancel request costs the server a process, so a statement gets cancelGrace to finish by itself. If the request has
 // had no effect after cancelLimit, the connection is given up.
 const (
-	cancelGrace = 10 * time.Millisecond
+	cancelGrace = 5 * time.Millisecond
 	cancelLimit = time.Second
 )
 

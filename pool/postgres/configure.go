@@ -55,7 +55,7 @@ func countHosts(cc *pgx.ConnConfig) int {
 // installHooks wraps the user's hooks in this package's own.
 func (p *Pool) installHooks(config *pgxpool.Config) {
 	beforeConnect, beforeClose := config.BeforeConnect, config.BeforeClose
-	p.afterConnect = config.AfterConnect
+	p.afterConnect, p.tracer = config.AfterConnect, config.ConnConfig.Tracer
 	p.hooked = config.PrepareConn != nil || config.BeforeAcquire != nil //nolint:staticcheck // pgxpool still calls it
 	onNotice := config.ConnConfig.OnNotice
 	config.ConnConfig.OnNotice = func(pg *pgconn.PgConn, notice *pgconn.Notice) {
@@ -74,7 +74,8 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 	}
 	config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
 		s := sessionOf(conn.PgConn())
-		s.prepared, s.lastUsed = p.schema.Current(), time.Now()
+		s.lastUsed = time.Now()
+		s.init(config.ConnConfig)
 		if err := p.setUp(ctx, conn); err != nil {
 			return err
 		}

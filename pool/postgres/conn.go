@@ -20,7 +20,10 @@ type conn struct {
 	pool *Pool
 	slot int
 	item *shard.Item[*conn]
-	args []any // reused from one statement to the next
+	// These are reused from one statement to the next.
+	args    []any
+	builder pgx.ExtendedQueryBuilder
+	answer  answer
 	checkout
 }
 
@@ -32,13 +35,14 @@ type checkout struct {
 	last    *statement // the one that was classified or run last
 	rows    rows
 
-	ran      pool.Class // of the last statement
-	started  time.Time  // of the current statement
-	wasInTx  bool       // when it started
-	unsent   bool
-	retire   bool // close the connection rather than reuse it
-	prepares bool // the holder may have prepared statements of its own
-	murky    bool // or so may a statement in doubt
+	ran         pool.Class // of the last statement
+	started     time.Time  // of the current statement
+	wasInTx     bool       // when it started
+	unsent      bool
+	retire      bool // close the connection rather than reuse it
+	prepares    bool // the holder may have prepared statements of its own
+	deallocated bool // or dropped those of pgx and of this package
+	murky       bool // a statement in doubt has run, and may have changed what names mean
 	// The session's read-only setting: as it was before a statement that could change it, and whether one has.
 	wasReadOnly, askedReadOnly bool
 	changes                    schema.Changes[knowledge]
@@ -63,11 +67,13 @@ func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue)
 	if err != nil {
 		return nil, err
 	}
-	tag, err := c.pgx.Exec(ctx, query, c.arguments(args, nil)...)
-	if len(args) > 0 && c.outdated(s, err) {
-		tag, err = c.pgx.Exec(ctx, query, c.arguments(args, nil)...)
+	result := c.send(ctx, s, args, false)
+	if result.Close(); c.outdated(s, result.Err()) && len(args) > 0 {
+		result = c.send(ctx, s, args, false)
+		result.Close()
 	}
-	if err = c.finish(ctx, s, err); err != nil {
+	tag := result.CommandTag()
+	if err = c.finish(ctx, s, result.Err()); err != nil {
 		return nil, err
 	}
 	return driver.RowsAffected(tag.RowsAffected()), nil
@@ -97,7 +103,7 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 	err := fn(c.pgx)
 	c.noteReadOnly()
 	c.changes.Add(c.pool.schema.Current(), pool.AllTables())
-	c.pool.schema.Doubt()
+	c.changes.MayHaveAltered(c.pool.schema, c.inTx())
 	c.murky = true
 	if c.pgx.PgConn().IsBusy() { // fn left rows open
 		_ = c.pgx.Close(ctx)
@@ -132,31 +138,11 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 	if s.Class.Has(pool.State | pool.Doubt) {
 		c.wasReadOnly = readOnly(c.pgx.PgConn())
 	}
-	if err = c.begin(ctx); err == nil && c.stale() && c.mayDeallocate(s) {
-		err = c.deallocate(ctx)
-		c.unsent = err != nil
-	}
-	return s, c.translate(ctx, err, commitsNothing)
-}
-
-// arguments lays out the arguments for pgx, after any options.
-func (c *conn) arguments(args []driver.NamedValue, formats any) []any {
-	c.args = c.args[:0]
-	if formats != nil {
-		c.args = append(c.args, formats)
-	}
-	// Until the reset, go round kept statements that are outdated, or that have the types of another search path.
-	if c.stale() && !c.pool.cfg.TransactionPooling || c.strayed() {
-		c.args = append(c.args, pgx.QueryExecModeDescribeExec)
-	}
-	for _, arg := range args {
-		c.args = append(c.args, arg.Value)
-	}
-	return c.args
+	return s, c.translate(ctx, c.begin(ctx), commitsNothing)
 }
 
 // outdated reports whether the server refused a kept statement because another process changed the schema. Nothing
-// has run, and pgx has dropped the statement, so outside a transaction one more try is safe.
+// has run, and the statement has been dropped, so outside a transaction one more try is safe.
 func (c *conn) outdated(s *statement, err error) bool {
 	return err != nil && !c.wasInTx && !s.Script && !s.Steps && isOutdatedPlan(err)
 }
@@ -164,6 +150,7 @@ func (c *conn) outdated(s *statement, err error) bool {
 // finish notes what a statement has changed, and returns the error for the caller.
 func (c *conn) finish(ctx context.Context, s *statement, err error) error {
 	clear(c.args)
+	c.answer = answer{}
 	c.follow(s)
 	c.murky = c.murky || s.Class.Has(pool.Doubt)
 	if err == nil {
@@ -208,12 +195,13 @@ func (c *conn) Release(dirty bool) {
 		_ = c.Rollback(0) // a failure closes the connection
 	}
 	c.changes.Settle(c.pool.schema, false)
-	if c.unshared != nil && !c.pgx.IsClosed() {
+	if (c.unshared != nil || c.prepares) && !c.pgx.IsClosed() {
 		ctx, cancel := context.WithTimeout(context.Background(), c.pool.patience())
 		defer cancel()
-		_ = c.share(ctx) // a failure only means that it is learnt again
+		c.ownPath.temporary = false
+		_ = c.keepUp(ctx) // so that the next holder does not pay for it; after a failure, that one tries again
 	}
-	dirty = dirty || c.pool.alwaysReset || c.stale() && c.keepsPrepared()
+	dirty = dirty || c.pool.alwaysReset
 	if dirty || c.retire {
 		ctx, cancel := context.WithTimeout(context.Background(), c.pool.patience())
 		defer cancel()

@@ -22,6 +22,7 @@ const (
 	codeCancelled         = "57014"
 	codeReadOnly          = "25006"
 	codeProtocol          = "08P01"
+	codeNoStatement       = "26000"
 	codeNoTable           = "42P01"
 	codeNoFunction        = "42883"
 	codeNotSupported      = "0A000"
@@ -97,5 +98,6 @@ func outcomeUnknown(cause error) error {
 func isOutdatedPlan(err error) bool {
 	e, ok := errors.AsType[*pgconn.PgError](err)
 	return ok && (e.Code == codeNotSupported && e.Routine == "RevalidateCachedQuery" ||
-		e.Code == codeProtocol && e.Routine == "PortalSetResultFormat") // formats from a description that is out of date
+		e.Code == codeProtocol && e.Routine == "PortalSetResultFormat" || // formats from a description that is out of date
+		e.Code == codeNoStatement && strings.Contains(e.Message, keptPrefix)) // the user has dropped it
 }

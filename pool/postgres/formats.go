@@ -10,38 +10,47 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 )
 
-// formats holds the query options that say which columns travel in binary. It never changes.
+// formats says which columns travel in binary. It never changes.
 //
 // On a direct connection, those are all the columns that will be decoded. Behind a transaction pooler the server does
 // not notice that a kept description is out of date, and only text is right for any columns. So there binary is asked
 // for only where the server's settings make the text useless.
 type formats struct {
-	usual    any
-	oddDates any // for a DateStyle other than ISO; nil on a direct connection
+	preferText bool
+	byOID      pgx.QueryResultFormatsByOID
 }
 
 func chooseFormats(ctx context.Context, conn *pgx.Conn, transactionPooling bool) (formats, error) {
-	decoded := pgx.QueryResultFormatsByOID{}
+	f := formats{byOID: pgx.QueryResultFormatsByOID{}}
 	for oid := range uint32(pgtype.TimestamptzOID + 1) {
-		if decodedType(oid) != nil {
-			decoded[oid] = pgx.BinaryFormatCode
-		}
+		f.byOID[oid] = binaryFormat(oid)
 	}
 	if !transactionPooling {
-		return formats{usual: decoded}, nil
+		return f, nil
 	}
 	results, err := conn.PgConn().Exec(ctx, "SELECT WHERE pg_catalog.current_setting('extra_float_digits')::int < 1").ReadAll()
-	if err != nil || results[0].CommandTag.RowsAffected() > 0 { // floats are rounded in text
-		return formats{usual: decoded}, err
-	}
-	return formats{pgx.QueryResultFormats{pgx.TextFormatCode}, decoded}, nil
+	f.preferText = err == nil && results[0].CommandTag.RowsAffected() == 0 // otherwise floats are rounded in text
+	return f, err
 }
 
-func (f formats) option(pg *pgconn.PgConn) any {
-	if f.oddDates != nil && !strings.HasPrefix(pg.ParameterStatus("DateStyle"), "ISO") {
-		return f.oddDates
+// binaryFormat returns the format for a type, where binary may be used.
+func binaryFormat(oid uint32) int16 {
+	if decodedType(oid) != nil {
+		return pgx.BinaryFormatCode
 	}
-	return f.usual
+	return pgx.TextFormatCode
+}
+
+func (f formats) binary(pg *pgconn.PgConn) bool {
+	return !f.preferText || !strings.HasPrefix(pg.ParameterStatus("DateStyle"), "ISO")
+}
+
+// option returns the same choice as an option of pgx's Query.
+func (f formats) option(pg *pgconn.PgConn) any {
+	if f.binary(pg) {
+		return f.byOID
+	}
+	return pgx.QueryResultFormats{pgx.TextFormatCode}
 }
 
 // unescapeBytes decodes the text that bytea_output=escape gives, which pgx cannot.

@@ -34,6 +34,7 @@ type Pool struct {
 	readOnly     []sqltext.Name    // Config.ReadOnlyFunctions
 	hooked       bool              // a hook of the user's runs at each checkout, and may change the search path
 	formats      formats
+	tracer       pgx.QueryTracer // the user's, or nil
 
 	backoff backoff
 	schema  *schema.Watch[knowledge]

@@ -4,14 +4,16 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"strconv"
 	"time"
 )
 
-// resetScript is DISCARD ALL without its DEALLOCATE, which would break pgx's statement cache. Its last result says
-// whether there are SQL-level prepared statements, which only DEALLOCATE removes.
+// resetScript is DISCARD ALL without its DEALLOCATE, which would drop the kept statements. Its last result counts the
+// prepared statements: those from SQL, those that are kept, and those that pgx made for a name of the user's.
 const resetScript = `CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; UNLISTEN *;
 	SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES;
-	SELECT 1 FROM pg_catalog.pg_prepared_statements WHERE from_sql LIMIT 1`
+	SELECT count(*) FILTER (WHERE from_sql), count(*) FILTER (WHERE name ^@ '` + keptPrefix + `'),
+		count(*) FILTER (WHERE NOT name ^@ '` + keptPrefix + `' AND NOT name ^@ 'stmtcache_') FROM pg_catalog.pg_prepared_statements`
 
 // Reset implements [pool.Conn]. A connection that cannot be reset is closed.
 func (c *conn) Reset(ctx context.Context) error {
@@ -27,12 +29,19 @@ func (c *conn) Reset(ctx context.Context) error {
 	}()
 	reseed := fmt.Sprintf("SELECT pg_catalog.setseed(%v);", 2*rand.Float64()-1) // nothing else undoes setseed
 	results, err := c.pgx.PgConn().Exec(ctx, reseed+resetScript).ReadAll()
-	if err == nil && (c.prepares || c.stale() || len(results[len(results)-1].Rows) > 0) {
-		err = c.deallocate(ctx)
+	if err == nil {
+		counts := results[len(results)-1].Rows[0]
+		kept, _ := strconv.Atoi(string(counts[1]))
+		if string(counts[0]) != "0" || c.prepares && (string(counts[2]) != "0" || kept < c.session.onServer()) || c.deallocated {
+			c.session.forget()
+			err = c.pgx.DeallocateAll(ctx)
+			c.session.closing = nil
+		}
 	}
 	if err == nil {
 		c.dropNotifications()
-		c.prepares, c.murky, c.askedReadOnly, c.sight = false, false, false, sight{}
+		c.prepares, c.deallocated, c.murky, c.askedReadOnly, c.sight = false, false, false, false, sight{}
+		c.session.renew()
 		c.session.lastUsed = time.Now()
 		err = c.pool.setUp(ctx, c.pgx)
 	}
@@ -53,35 +62,4 @@ func endedContext() context.Context {
 	ended, cancel := context.WithCancel(context.Background())
 	cancel()
 	return ended
-}
-
-// stale reports whether the schema has changed since the connection's statements were prepared.
-func (c *conn) stale() bool { return c.session.prepared != c.pool.schema.Current() }
-
-// keepsPrepared reports whether deallocating now could drop a statement that is not pgx's own.
-func (c *conn) keepsPrepared() bool {
-	p := c.pool
-	return !p.cfg.TransactionPooling && (c.prepares || c.murky || p.setsUp())
-}
-
-// mayDeallocate reports whether a DEALLOCATE just before s would go unnoticed. It takes a transaction's snapshot, so
-// there it may only come before a statement that takes the snapshot anyway.
-func (c *conn) mayDeallocate(s *statement) bool {
-	status := c.pgx.PgConn().TxStatus()
-	return c.pool.cfg.TransactionPooling || !c.keepsPrepared() && (status == 'I' || status == 'T' && s.Data)
-}
-
-func (c *conn) deallocate(ctx context.Context) error {
-	current := c.pool.schema.Current()
-	if c.pool.cfg.TransactionPooling {
-		// Only descriptions are kept, and the server's statements are other clients'. pgx forgets before it sends.
-		_ = c.pgx.DeallocateAll(endedContext())
-		c.session.prepared = current
-		return nil
-	}
-	err := c.pgx.DeallocateAll(ctx)
-	if err == nil {
-		c.session.prepared = current
-	}
-	return err
 }

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/jackc/pgx/v5"
-
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/pool"
 )
@@ -18,7 +16,7 @@ type rows struct {
 	conn      *conn
 	ctx       context.Context
 	statement *statement
-	native    pgx.Rows
+	native    reply
 	shape     *shape
 	primed    bool // native holds a row that Next has not returned
 	done      bool
@@ -26,26 +24,28 @@ type rows struct {
 }
 
 func (c *conn) open(ctx context.Context, s *statement, args []driver.NamedValue) error {
-	native, _ := c.pgx.Query(ctx, s.query, c.arguments(args, c.pool.formats.option(c.pgx.PgConn()))...) // the error comes with the rows
-	r := &c.rows
-	*r = rows{conn: c, ctx: ctx, statement: s, native: native, primed: native.Next()}
-	if err := native.Err(); err != nil {
-		return err
+	native, r := c.send(ctx, s, args, true), &c.rows
+	*r = rows{conn: c, ctx: ctx, statement: s, native: native}
+	k := c.answer.kept
+	if k != nil {
+		r.shape = k.shape
 	}
-	if r.shape = s.shape.Load(); !r.shape.matches(native.FieldDescriptions()) {
-		if r.shape != nil && c.pool.cfg.TransactionPooling {
-			c.session.prepared = nil // the formats that were asked for may be those of other columns
+	if fields := native.FieldDescriptions(); !r.shape.matches(fields) {
+		if r.shape != nil && k.Name == "" {
+			c.session.statements.Remove(c.answer.key) // behind a pooler, nothing else shows that its columns have changed
 		}
-		r.shape = describe(c.pgx.TypeMap(), native.FieldDescriptions())
-		s.shape.Store(r.shape)
+		if r.shape = describe(c.pgx.TypeMap(), fields); k != nil {
+			k.shape = r.shape
+		}
 	}
-	return nil
+	r.primed = native.Next()
+	return native.Err()
 }
 
 func (r *rows) Columns() *pool.Columns { return &r.shape.Columns }
 
 func (r *rows) Next(dest []driver.Value) error {
-	if !r.primed && !r.native.Next() {
+	if r.done || !r.primed && !r.native.Next() {
 		if err := r.end(); err != nil {
 			return err
 		}

@@ -3,6 +3,7 @@ package postgres
 import (
 	"context"
 	"errors"
+	"strconv"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -12,12 +13,19 @@ const sessionKey = "dblease"
 
 // session is what stays with a physical connection from one checkout to the next.
 type session struct {
-	prepared *version   // of the schema when its statements were prepared; nil if they must be prepared again
+	keeper
+	nonce    string     // stands for its temporary objects, as they are now
 	path     searchPath // while no holder has changed it
 	lastUsed time.Time
 	writable bool // as the server reported once the connection was set up
 	unacked  bool // the server has given up waiting for a standby to confirm a commit
 	cancels  canceller
+}
+
+// renew follows a change to the session's temporary objects.
+func (s *session) renew() {
+	s.serial++
+	s.nonce = strconv.Itoa(s.serial)
 }
 
 // sessionOf returns the connection's session. It is made on first use, which may be while pgx is still connecting.

@@ -66,14 +66,6 @@ func (c *conn) path() *searchPath {
 // alone reports whether the connection sees objects that no other does.
 func (c *conn) alone(path *searchPath) bool { return path.temporary || c.changes.Altered() }
 
-// strayed reports whether names may mean something else than when the connection's statements were prepared.
-func (c *conn) strayed() bool {
-	if !c.pathSet || c.pool.cfg.TransactionPooling && !c.inTx() {
-		return false
-	}
-	return c.ownPath.version == nil || c.ownPath.text != c.session.path.text
-}
-
 func (c *conn) askPath(ctx context.Context, current *version) (*searchPath, error) {
 	const query = "SELECT pg_catalog.unnest(pg_catalog.current_schemas(true))"
 	result := c.pgx.PgConn().ExecParams(ctx, query, nil, nil, nil, nil).Read()
@@ -108,6 +100,7 @@ func (c *conn) consult(ctx context.Context, s *statement, mayAsk bool) (f catalo
 	if path == nil {
 		return f, false, false, err
 	}
+	s.scope = path.text
 	known, question := &s.version.Known.catalog, catalog.Case{Uses: s.Uses, Path: path.schemas, ReadOnly: c.pool.readOnly}
 	if !c.alone(path) {
 		if f, complete, _ = known.Judge(ctx, nil, question); complete {
@@ -193,8 +186,12 @@ func (c *conn) follow(s *statement) {
 		c.pool.schema.Doubt()
 	}
 	if s.Replans {
-		c.session.prepared = nil
+		c.session.renew()
 		c.forgetUnshared()
+	}
+	if s.Replans && s.Prepares {
+		c.session.forget()
+		c.deallocated = true
 	}
 	if s.SetsPath || s.Replans {
 		c.pathSet, c.localPath, c.ownPath.version = true, c.inTx(), nil
@@ -208,5 +205,6 @@ func (c *conn) follow(s *statement) {
 func (c *conn) crossBoundary() {
 	if c.changes.Settle(c.pool.schema, c.inTx()); c.localPath {
 		c.ownPath.version, c.localPath = nil, c.inTx()
+		c.session.renew()
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
-	"sync/atomic"
 
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/classify"
@@ -21,13 +20,14 @@ const (
 var errLocalUnknown = errors.New("dblease: under TransactionPooling the last argument of set_config must be true, " +
 	"since any other setting would reach other clients")
 
-// statement is a text with its verdict. Only shape changes once it is shared.
+// statement is a text with its verdict. It never changes once it is shared.
 type statement struct {
 	classify.Verdict
 	found   catalog.Finding
 	query   string
 	version *version // of the schema by which it was judged
-	shape   atomic.Pointer[shape]
+	scope   string   // the search path by which it was judged
+	private bool     // its names may mean temporary objects
 }
 
 type statementKey struct{ path, query string }
@@ -74,6 +74,9 @@ func (c *conn) judge(ctx context.Context, s *statement) (shareable bool, err err
 		s.Class |= pool.Doubt // the lexer may have misread a string
 		return false, nil
 	}
+	if len(s.Alters) > 0 && !s.Script {
+		return false, c.judgeDDL(ctx, s)
+	}
 	if len(s.Uses) == 0 {
 		return true, nil
 	}
@@ -87,6 +90,7 @@ func (c *conn) judge(ctx context.Context, s *statement) (shareable bool, err err
 		err = nil // the server will not tell, which is no reason to refuse the statement
 	}
 	hidden := s.found.Class
+	s.private = !complete || s.found.Temporary
 	if hidden.Has(pool.State) && !c.pool.cfg.TransactionPooling {
 		hidden = hidden&^pool.State | pool.Doubt // another overload may be meant, and doubt refuses nothing
 	}
@@ -102,6 +106,17 @@ func (c *conn) judge(ctx context.Context, s *statement) (shareable bool, err err
 		s.Class &^= pool.NeedsLease
 	}
 	return shareable && complete, nil
+}
+
+// judgeDDL finds out whether a statement changes only a temporary table, which is of no concern to other connections.
+func (c *conn) judgeDDL(ctx context.Context, s *statement) (err error) {
+	if c.pathSet && c.pgx.PgConn().TxStatus() != 'E' {
+		s.Uses = []classify.Use{{Kind: classify.Relation, Name: s.Alters[0]}}
+		if s.found, _, _, err = c.consult(ctx, s, true); s.found.Temporary && len(s.found.Reads) == 1 {
+			s.Schema, s.Opaque, s.Replans = false, false, true
+		}
+	}
+	return err
 }
 
 // checkLocal refuses a set_config that would outlast its transaction behind a pooler.

@@ -34,7 +34,7 @@ func (c *conn) lead(ctx context.Context, s *statement, args []driver.NamedValue)
 			return rest, args, c.clearWay(ctx, rest, args)
 		}
 		if counted {
-			partArgs, args = takeArgs(next.Tokens, args)
+			partArgs, args = takeArgs(next.Text, args)
 		}
 		if err := c.clearWay(ctx, part, partArgs); err != nil {
 			return nil, nil, err
@@ -58,9 +58,9 @@ func countsOn(script string, args []driver.NamedValue) bool {
 }
 
 // takeArgs cuts one statement's arguments from the front of a script's, and numbers them from 1.
-func takeArgs(ts sqltext.Tokens, args []driver.NamedValue) (taken, rest []driver.NamedValue) {
+func takeArgs(statement string, args []driver.NamedValue) (taken, rest []driver.NamedValue) {
 	n := 0
-	for _, t := range ts {
+	for t := range sqltext.SQLite.Tokens(statement) {
 		if t.Kind == sqltext.Param {
 			args[n].Ordinal = n + 1
 			n++

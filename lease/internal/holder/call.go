@@ -51,6 +51,9 @@ type Call struct {
 	Pinning        bool // one SQLConn pin is this call's own, and nothing relies on it yet
 	WroteElsewhere bool // the lease's last write ran on another holder
 
+	Parallel bool // it runs on a spare only for speed, and fails with ErrOccupied if that would change its meaning
+	Room     int  // the largest result that the caller could keep
+
 	Classified func() // if set, it is called once Class is known
 
 	// Run fills in the rest.

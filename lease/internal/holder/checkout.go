@@ -53,6 +53,16 @@ func (h *Holder) Connect(ctx context.Context) error {
 	return h.checkOut(ctx, lender.Ask{Since: h.now()})
 }
 
+// TryConnect takes a connection if one is free and nobody waits for it, and reports whether it did. The caller has the turn.
+func (h *Holder) TryConnect(ctx context.Context) bool {
+	ask := lender.Ask{Since: h.now(), Rank: lender.Never}
+	conn, _ := h.env.Lender.Checkout(ctx, &h.ticket, ask) // after a failure, the caller waits for a connection that works
+	if conn != nil {
+		h.attach(ctx, conn, ask.Since, nil)
+	}
+	return conn != nil
+}
+
 // connect makes sure that the holder has a live connection. A dead one is replaced, in what is left of the pool's
 // Timeout since began.
 func (h *Holder) connect(c *Call, began time.Duration) error {

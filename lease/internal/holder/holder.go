@@ -136,6 +136,21 @@ func (h *Holder) Enter(ctx context.Context) error {
 	})
 }
 
+// TryEnter is Enter, if that need not wait for anything.
+func (h *Holder) TryEnter() bool {
+	if !h.turn.Try() {
+		return false
+	}
+	free := h.tx == nil && h.stream == nil
+	if !free {
+		h.Leave()
+	}
+	return free
+}
+
+// Replaceable reports whether a statement would mean the same on another connection.
+func (h *Holder) Replaceable() bool { return !h.Pins().Has(State | Doubt | Transaction) }
+
 func (h *Holder) take(ctx context.Context) error {
 	if err := h.turn.Take(ctx); err != turn.ErrClosed {
 		return err

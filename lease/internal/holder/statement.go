@@ -80,6 +80,8 @@ func (h *Holder) classify(c *Call) (err error) {
 	switch err = cmp.Or(err, h.env.Scoping.Allow(c.Class)); {
 	case err != nil:
 		return err
+	case c.Parallel && c.Class.Has(pool.State|pool.NeedsLease|pool.LastWrite|pool.Boundary):
+		return ErrOccupied
 	case c.Class.Has(pool.State|pool.NeedsLease) && fleeting && h.role == Spare:
 		return errStateOnSpare
 	case c.Class.Has(pool.NeedsLease) && fleeting:
@@ -109,12 +111,14 @@ func (h *Holder) query(c *Call) error {
 	if err != nil {
 		return err
 	}
-	if r.Columns = src.Columns(); c.Op == All || c.Class.Has(pool.Write) {
+	if r.Columns = src.Columns(); c.Class.Has(pool.Write) {
 		r.Fill(src, math.MaxInt)
+	} else if c.Op == All {
+		r.Fill(src, max(values.ReadAhead, c.Room))
 	}
 	switch r.FillAhead(src, c.Keep); {
 	case r.Done:
-	case c.Op == Rows:
+	case c.Op != First:
 		h.startStream(c, src)
 	default:
 		r.SkipRest(src, func() bool { return true })

@@ -26,6 +26,7 @@ var ErrRowsEnded = fmt.Errorf("%w, and these rows were closed with it", dberrors
 type Stream struct {
 	holder *Holder
 	ctx    context.Context
+	wanted bool // its reader wants all of it now, so it is never cut short and no buffer is too large
 
 	// These belong to whoever has the turn.
 	call    Call
@@ -41,7 +42,7 @@ type Stream struct {
 }
 
 func (h *Holder) startStream(c *Call, src pool.Rows) {
-	s := &Stream{holder: h, ctx: c.Ctx, src: src}
+	s := &Stream{holder: h, ctx: c.Ctx, src: src, wanted: c.Op == All}
 	if c.Keep {
 		s.whole = &values.Result{Columns: c.Result.Columns, Done: true}
 	}
@@ -67,8 +68,8 @@ func (s *Stream) add(r *values.Result) {
 	}
 }
 
-// Next returns the next chunk. The last one is Done.
-func (s *Stream) Next() *values.Result {
+// Next returns the next chunk, which may reuse the memory of the spent one. The last one is Done.
+func (s *Stream) Next(spent *values.Result) *values.Result {
 	if r := s.pop(); r != nil {
 		return r
 	}
@@ -82,7 +83,10 @@ func (s *Stream) Next() *values.Result {
 		return r
 	}
 	s.advance(func(r *values.Result) {
-		r.Fill(s.src, 1)
+		if r.Fill(s.src, 1); s.wanted && !r.Done {
+			r.Values = append(spent.Values[:0], r.Values...)
+			r.Fill(s.src, values.ReadAhead)
+		}
 		r.FillAhead(s.src, false)
 	})
 	return s.pop()
@@ -153,7 +157,7 @@ func (s *Stream) buffer(ctx context.Context) {
 func (s *Stream) full() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.buffered >= bufferLimit
+	return s.buffered >= bufferLimit && !s.wanted
 }
 
 // bufferStream frees the connection of any stream, unless more than bufferLimit of it is left. The caller has the turn.
@@ -167,9 +171,12 @@ func (h *Holder) bufferStream(ctx context.Context) error {
 	return nil
 }
 
-// finishShort reads a short stream as far as the read-ahead would have. The caller has the turn.
+// finishShort reads a short stream as far as the read-ahead would have, and a wanted one to its end. The caller has
+// the turn.
 func (h *Holder) finishShort(ctx context.Context) {
-	if h.stream != nil && h.stream.short() {
+	if h.stream != nil && h.stream.wanted {
+		_ = h.bufferStream(ctx) // its reader will meet the same end of the context
+	} else if h.stream != nil && h.stream.short() {
 		h.stream.buffer(ctx)
 	}
 }

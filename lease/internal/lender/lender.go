@@ -59,6 +59,7 @@ const (
 	ByWork      Rank = iota // work that has begun comes before work that has not
 	ByStatement             // for a lease that lasts too long for its age to mean anything
 	First                   // for a holder that everyone else may be waiting for
+	Never                   // it gets a free connection, or else nil with no error
 )
 
 // Leaving says how a connection comes back.
@@ -124,6 +125,8 @@ func (l *Lender) Checkout(ctx context.Context, t *Ticket, ask Ask) (conn pool.Co
 	}
 	if l.waiting.Load() == 0 && l.takeSlot() {
 		t.count(1)
+	} else if ask.Rank == Never {
+		return nil, nil
 	} else if err := l.wait(ctx, t, ask); err != nil {
 		return nil, l.explain(err, since)
 	}
@@ -132,10 +135,10 @@ func (l *Lender) Checkout(ctx context.Context, t *Ticket, ask Ask) (conn pool.Co
 			l.freeSlot(t, false)
 		}
 	}()
-	if conn, err = l.pool.TryAcquire(ctx); conn == nil && err == nil {
+	if conn, err = l.pool.TryAcquire(ctx); conn == nil && err == nil && ask.Rank != Never {
 		conn, err = l.pool.Acquire(ctx) // someone uses the pool directly
 	}
-	if err != nil {
+	if conn == nil {
 		return nil, l.explain(err, since)
 	}
 	l.slots[conn.Status().Slot].ticket.Store(t)

@@ -135,6 +135,23 @@ func Enter(ctx context.Context, env *Env, l *Lease, oneConn bool) (*holder.Holde
 	return h, h.Enter(ctx)
 }
 
+// EnterAtOnce takes the turn of the lease's own holder if that is free, or else of a spare if the pool has a connection
+// free. It returns nil if the call must take its turn after all.
+func (l *Lease) EnterAtOnce(ctx context.Context) *holder.Holder {
+	if l.main.TryEnter() {
+		return &l.main
+	}
+	if !l.main.Replaceable() {
+		return nil
+	}
+	spare := l.newSpare(ctx)
+	if spare != nil && !spare.TryConnect(ctx) {
+		spare.Leave()
+		return nil
+	}
+	return spare
+}
+
 // newSpare returns a holder whose turn the caller has, or nil if the lease has ended.
 func (l *Lease) newSpare(ctx context.Context) *holder.Holder {
 	if l.Ended() {

@@ -7,12 +7,19 @@ import (
 	"database/sql/driver"
 	"io"
 	"slices"
+	"time"
 
 	"github.com/dblease/dblease/pool"
 )
 
 // ReadAhead is how many bytes of a result are read before its first row is handed out.
 const ReadAhead = 256 << 10
+
+// An engine that sends rows unasked is read ahead for at most aheadTime, with a look at the clock every glance bytes.
+const (
+	aheadTime = 50 * time.Millisecond
+	glance    = 4 << 10
+)
 
 // Result is rows that have been read from a connection: a whole result, or one chunk of a stream.
 type Result struct {
@@ -61,8 +68,12 @@ func (r *Result) Fill(src pool.Rows, limit int) {
 // FillAhead reads up to ReadAhead bytes, but stops where the next row could take long. examine is for [pool.LazyRows].
 func (r *Result) FillAhead(src pool.Rows, examine bool) {
 	lazy, ok := src.(pool.LazyRows)
-	if !ok && !r.Done {
-		r.Fill(src, ReadAhead)
+	for began := (time.Time{}); !ok && !r.Done && r.Size < ReadAhead; {
+		if r.Fill(src, r.Size+glance); began.IsZero() && !r.Done {
+			began = time.Now()
+		} else if !r.Done && time.Since(began) > aheadTime {
+			return
+		}
 	}
 	for ok && !r.Done && r.Size < ReadAhead && lazy.Ready(examine) {
 		r.Fill(src, r.Size+1)
@@ -76,7 +87,7 @@ func (r *Result) SkipRest(src pool.Rows, patient func() bool) {
 	rest := Result{Columns: r.Columns}
 	for !lazy && !rest.Done && patient() {
 		rest.Values, rest.Size = rest.Values[:0], 0
-		rest.Fill(src, 4<<10)
+		rest.Fill(src, glance)
 	}
 	if r.Done, r.Partial, r.CloseErr = true, true, rest.Err; !rest.Done {
 		r.CloseErr = src.Close(false)

@@ -20,6 +20,7 @@ type Finding struct {
 	Class         pool.Class
 	Reads, Writes pool.Tables
 	Suspect       string // the first function that is in doubt, or that sets state
+	Temporary     bool   // it reaches one of the session's temporary objects
 	MayAlter      bool   // some function that it calls mentions DDL
 	Own           bool   // it calls something other than PostgreSQL's own functions, or something unknown
 }
@@ -73,6 +74,7 @@ func (j *judge) find(k key) []*object {
 	if !ok {
 		j.missing[k] = true
 	}
+	j.Temporary = j.Temporary || len(e.objects) > 0 && strings.HasPrefix(e.objects[0].Schema, "pg_temp")
 	return e.objects
 }
 
