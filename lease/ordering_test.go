@@ -156,6 +156,20 @@ func TestTheEndOfALeaseAgainstARunningStatement(t *testing.T) {
 		close(s.unblock)
 		require.NoError(t, errors.Join(<-running, <-queued), "the queued statement runs with no lease")
 	})
+	t.Run("a spare's transaction does not wait for the main holder's statement", func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) {
+			p, unblock := fakepool.New(pool.Config{}), make(chan struct{})
+			p.OnExec = func(context.Context, string) error { <-unblock; return nil }
+			s := &stage{DB: lease.New(p, lease.WithLogger(slog.New(slog.DiscardHandler)))}
+			ctx, end := s.lease(t.Context())
+			first, second := s.MustBeginTx(ctx, nil), s.MustBeginTx(ctx, nil)
+			running := start(func() error { _, err := first.Exec("block"); return err })
+			end()
+			require.ErrorIs(t, second.Commit(), dberrors.ErrLeaseEnded)
+			close(unblock)
+			require.NoError(t, errors.Join(<-running, s.Close()))
+		})
+	})
 	onStage(t, "a queued statement does not go on without the lease's state", pool.Config{}, func(t *testing.T, s *stage) {
 		ctx, end := s.lease(t.Context())
 		require.NoError(t, <-s.send(ctx, "SET"))

@@ -85,7 +85,7 @@ func (c *classifier) setConfig(args sqltext.Tokens) pool.Class {
 func NamesClock(text string) bool {
 	const longest = 64
 	if start := strings.TrimLeft(text, " \t\r\n"); len(start) > longest && !strings.Contains("[({", start[:1]) ||
-		strings.Contains(text, "()") {
+		strings.Contains(strings.TrimSuffix(text, "'"), "'") {
 		return false
 	}
 	for word := range strings.FieldsFuncSeq(text, func(r rune) bool { return r|0x20 < 'a' || r|0x20 > 'z' }) {

@@ -110,24 +110,26 @@ func TestPromise12PostgresVerdicts(t *testing.T) {
 		CREATE VIEW busy AS SELECT Überweisen(); CREATE VIEW sly AS SELECT set_config('a.b', 'c', false);
 		CREATE VIEW locking AS SELECT id FROM users FOR UPDATE; CREATE VIEW other.users AS SELECT random();
 		CREATE VIEW mine AS SELECT current_tenant() || current_user || (at + interval '1 day')::date FROM hits;
+		CREATE VIEW dumped AS SELECT 'now'::text::date; CREATE VIEW tickets AS SELECT ('(1)'::text || '')::ticket;
+		CREATE FUNCTION again(i int) RETURNS int SET search_path = "$user", public LANGUAGE sql AS 'SELECT CASE WHEN i > 0 THEN again(i - 1) END';
 		CREATE TABLE timed AS SELECT now() AS at; ALTER TABLE timed ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON timed USING (at < now());
 		CREATE TABLE notes AS SELECT 'a'::citext AS tenant; ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
 		CREATE POLICY p ON notes USING (tenant = current_setting('app.tenant', true) OR pg_has_role('pg_monitor', 'member'));
 		CREATE POLICY w ON notes FOR INSERT WITH CHECK (now() IS NOT NULL)`)
 	f.requireVerdicts(map[verdict][]string{
 		plain: {
-			"SELECT max(id) % 2 FROM users", "SELECT current_tenant()", "SELECT atomic()", "SELECT stable()", "SELECT recurse(2)", "SELECT MIXED()",
+			"SELECT max(id) % 2 FROM users", "SELECT current_tenant()", "SELECT atomic()", "SELECT stable()", "SELECT recurse(2)", "SELECT again(2)", "SELECT MIXED()",
 			"SELECT u.name FROM users u", "SELECT quiet(id) FROM users", "SELECT since('2020-01-01')", "TABLE mine", "SELECT date(at) FROM hits",
 			"SELECT tenant FROM notes WHERE tenant = 'A'", "SELECT id AS dice FROM users ORDER BY dice, 1", "SELECT 'snow' AS pg_x",
 		},
 		uncached: {
-			"SELECT unaccent('é')", "TABLE deep", "TABLE clock", "TABLE timed", "SELECT last_value FROM s", "SELECT since()", "TABLE other.users",
+			"SELECT unaccent('é')", "TABLE deep", "TABLE dumped", "SELECT 'now()'::date", "TABLE clock", "TABLE timed", "SELECT last_value FROM s", "SELECT since()", "TABLE other.users",
 			"SELECT '[now,)'::tstzrange", "SELECT '10:00 Today'::timestamp", "SELECT vouched()", `SELECT other."Vouched"()`,
 			"SELECT count(*) FROM information_schema.tables", "SELECT 1 FROM users, LATERAL (SELECT 1 FROM dice) d",
 		},
 		writes: {
 			"SELECT rate.limit('k')", "SELECT Überweisen()", `SELECT U&"\00DCberweisen"()`, "SELECT u.bump FROM users u", "SELECT (u).bump FROM users u",
-			"SELECT 1::ticket", "SELECT CAST(1 AS ticket)", "SELECT 1::counted", "SELECT 1 ### 2", "SELECT loud(id) FROM users", `SELECT "Mixed"()`,
+			"SELECT 1::ticket", "SELECT 1::ticket FROM tickets", "SELECT CAST(1 AS ticket)", "SELECT 1::counted", "SELECT 1 ### 2", "SELECT loud(id) FROM users", `SELECT "Mixed"()`,
 			"SELECT " + long + "cut()", "SELECT sneaky()", "SELECT lying()", "TABLE busy", "TABLE locking",
 		},
 		pins: {"SELECT dynamic()", "SELECT mixed(1)", "SELECT other.mixed()", "SELECT elsewhere()", "SELECT sets()", "TABLE sly"},
@@ -153,7 +155,11 @@ func TestPromise12PostgresVerdicts(t *testing.T) {
 		require.Regexp(t, `public\.dynamic.*ReadOnlyFunctions`, text)
 		require.NotRegexp(t, "Yield|ReclaimIdle", text)
 	})
-	require.Equal(t, plain, f.judge(count))
+	f.run(func(ctx context.Context) {
+		f.exec(ctx, "DO $$ BEGIN PERFORM set_config('search_path', 'other', false); END $$")
+		f.text(ctx, count)
+	})
+	require.Equal(t, plain, f.judge(count), "a path that was set unseen ends with its lease")
 }
 
 // ticker is a virtual table whose one row is different each time.

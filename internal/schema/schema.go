@@ -28,8 +28,8 @@ type Watch[K any] struct {
 	epoch    time.Time
 	current  atomic.Pointer[Version[K]]
 	altering atomic.Int32 // connections that have sent DDL which they have not yet announced
-	// Times since epoch: the start of the last look that finished, and of the last that began.
-	looked, looking atomic.Int64
+	// Times since epoch: the start of the last look that finished, of the last that began, and the last Doubt.
+	looked, looking, doubted atomic.Int64
 }
 
 // NewWatch returns a watch that calls init for each new version.
@@ -52,12 +52,15 @@ func (w *Watch[K]) Advance() {
 }
 
 // Doubt makes the next statement look, because the schema may have changed.
-func (w *Watch[K]) Doubt() { w.looked.Store(0) }
+func (w *Watch[K]) Doubt() { w.doubted.Store(int64(time.Since(w.epoch))) }
 
 // Due reports whether the caller must look for changes now. If so, it passes the returned time to Looked afterwards.
 func (w *Watch[K]) Due() (now time.Duration, due bool) {
 	now = time.Since(w.epoch)
 	age := now - time.Duration(w.looked.Load())
+	if w.doubted.Load() > w.looked.Load() {
+		return now, true
+	}
 	if age < lookAfter {
 		return now, false
 	}
@@ -89,6 +92,7 @@ type Changes[K any] struct {
 	tables   pool.Tables
 	since    *Version[K] // by which the first of them was found
 	altering bool
+	unsure   bool // its open transaction may hold DDL that no text showed
 }
 
 // Add notes a statement's tables, as the given version has them.
@@ -103,8 +107,8 @@ func (c *Changes[K]) Take(w *Watch[K], inTx bool) pool.Tables {
 	if !inTx {
 		c.tables, c.since = tables[:0], nil
 	}
-	looked := time.Duration(w.looked.Load())
-	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || looked > 0 && time.Since(w.epoch)-looked > 2*lookAfter) {
+	age := time.Since(w.epoch) - time.Duration(w.looked.Load())
+	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || age > 2*lookAfter) {
 		return pool.AllTables()
 	}
 	return tables
@@ -118,12 +122,21 @@ func (c *Changes[K]) Altering(w *Watch[K]) {
 	}
 }
 
+// MayHaveAltered follows a call that may have run DDL. It has the pool look now, and again when any transaction ends.
+func (c *Changes[K]) MayHaveAltered(w *Watch[K], inTx bool) {
+	w.Doubt()
+	c.unsure = inTx
+}
+
 // Altered reports whether the connection has sent DDL that others may not see yet.
 func (c *Changes[K]) Altered() bool { return c.altering }
 
 // Settle announces the connection's DDL, if there is any. It comes after that statement, which the connection itself
 // sees at once, and again at each boundary of its transaction, where the change reaches the others or is undone.
 func (c *Changes[K]) Settle(w *Watch[K], inTx bool) {
+	if c.unsure {
+		c.MayHaveAltered(w, inTx)
+	}
 	if !c.altering {
 		return
 	}

@@ -57,7 +57,7 @@ func (c *conn) knownPath(current *version) *searchPath {
 }
 
 func (c *conn) path() *searchPath {
-	if c.pathSet || c.changes.Altered() {
+	if c.pathSet || c.changes.Altered() || c.murky && c.session.path.version != c.pool.schema.Current() {
 		return &c.ownPath
 	}
 	return &c.session.path
@@ -183,7 +183,7 @@ func (c *conn) follow(s *statement) {
 		c.changes.Add(s.version, s.found.Writes)
 	}
 	if s.found.MayAlter {
-		c.pool.schema.Doubt()
+		c.changes.MayHaveAltered(c.pool.schema, c.inTx())
 	}
 	if s.Replans {
 		c.session.renew()

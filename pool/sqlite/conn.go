@@ -126,6 +126,7 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 	c.inEngine = true
 	err := fn(c.native)
 	c.inEngine = false
+	defer func() { c.changes.MayHaveAltered(c.pool.schema, c.inTx) }()
 	return c.finish(&anything.Verdict, err)
 }
 

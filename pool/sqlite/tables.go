@@ -210,6 +210,8 @@ func (c *conn) learn() {
 	}
 }
 
+var otherContent = regexp.MustCompile(`(?i)\bcontent\s*=`)
+
 var ownStorage = regexp.MustCompile(`(?is)^CREATE VIRTUAL TABLE .*?\sUSING\s+(fts5|fts5vocab|rtree|rtree_i32|geopoly)\s*\((.*)`)
 
 // table looks a name up.
@@ -230,7 +232,7 @@ func (c *conn) table(name tableName) table {
 	case !strings.HasPrefix(definition, "CREATE VIRTUAL"):
 	case m == nil:
 		t = table{reach: pool.AllTables(), virtual: true, live: true}
-	case strings.EqualFold(m[1], "fts5vocab") || strings.Contains(strings.ToLower(m[2]), "content"):
+	case strings.EqualFold(m[1], "fts5vocab") || otherContent.MatchString(m[2]):
 		t = table{reach: pool.AllTables(), virtual: true} // it may read other tables
 	default:
 		t.virtual = true

@@ -98,6 +98,12 @@ func (h *Holder) account(c *Call, statement bool) {
 	}
 }
 
+func (h *Holder) lastRested() time.Duration {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.idleSince
+}
+
 // Totals returns what the holder has done so far.
 func (h *Holder) Totals() Totals {
 	h.mu.Lock()

@@ -73,7 +73,7 @@ func (h *Holder) connect(c *Call, began time.Duration) error {
 	}
 	switch {
 	case h.Conn == nil:
-		return h.checkOut(ctx, lender.Ask{Since: began, Rank: rank})
+		return h.checkOut(ctx, lender.Ask{Since: max(began, h.lastRested()), Rank: rank}) // the wait for the turn is not the pool's
 	case !h.status.Broken:
 		return nil
 	case h.reliesOnConn(h.findPins() | h.Pins()&Acquire):

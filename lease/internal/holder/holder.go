@@ -211,9 +211,7 @@ func (h *Holder) cleanUp() {
 	if h.owner != nil {
 		defer h.owner.HolderEnded(h, leaked)
 	}
-	if h.role >= Spare {
-		h.turn.Close(h.settle) // it may have ended by itself
-	}
+	h.turn.Close(h.settle) // it may have ended by itself, or End may not have got that far
 	defer h.release(false) // also when the user's code panics
 	h.tx = nil
 	h.cutStream(ErrRowsEnded, true)

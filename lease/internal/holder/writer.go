@@ -17,7 +17,7 @@ const (
 
 // place joins the backend's queue of writers, if the call writes and could wait there without its connection.
 func (h *Holder) place(c *Call, writes bool) pool.Place {
-	if !writes || h.history == written || h.findPins() != 0 {
+	if !writes || h.Wrote || h.history == written || h.findPins() != 0 {
 		return nil
 	}
 	q, ok := h.Conn.(pool.WriteQueue)

@@ -36,6 +36,8 @@ func (l *Lender) sweep() {
 
 // reclaimIdlest takes back the connection that has been idle longest, if that is at least minIdle.
 func (l *Lender) reclaimIdlest(minIdle time.Duration) bool {
+	// A hook of the user's may panic as the connection is reset. Its slot is free even so, and it was not this caller's.
+	defer func() { _ = recover() }()
 	var idlest Holder
 	var idlestSince time.Duration
 	for slot := range l.slots {

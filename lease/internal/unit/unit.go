@@ -104,13 +104,18 @@ func (l *Lease) Unref() {
 	l.mu.Lock()
 	l.refs--
 	last := l.refs == 0
+	var spares []*holder.Holder
 	if last {
 		l.name.refresh()
 		l.name.request = nil
 		l.ended.Store(true)
 		l.cache.Clear()
+		spares = slices.Clone(l.spares)
 	}
 	l.mu.Unlock()
+	for _, spare := range spares { // not after the main holder, whose statement may be waiting for one of them
+		spare.End()
+	}
 	if last {
 		l.main.End()
 	}
@@ -171,7 +176,6 @@ func (l *Lease) newSpare(ctx context.Context) *holder.Holder {
 
 // HolderEnded implements [holder.Owner].
 func (l *Lease) HolderEnded(h *holder.Holder, leakedTx bool) {
-	var spares []*holder.Holder
 	var spent holder.Totals
 	if h != &l.main {
 		spent = h.Totals()
@@ -181,13 +185,8 @@ func (l *Lease) HolderEnded(h *holder.Holder, leakedTx bool) {
 	l.spent.Add(spent)
 	leakedRows := h == &l.main && l.openRows > 0
 	report := (leakedTx || leakedRows) && !l.leaked
-	if l.leaked = l.leaked || report; h == &l.main {
-		spares = slices.Clone(l.spares)
-	}
+	l.leaked = l.leaked || report
 	l.mu.Unlock()
-	for _, spare := range spares {
-		spare.End()
-	}
 	if report {
 		l.env.Listener.Leaked(l, leakedTx, leakedRows)
 	}

@@ -56,6 +56,7 @@ type judge struct {
 	seen     map[visit]bool
 	missing  map[key]bool
 	caller   string // the outermost function that is being looked into
+	vague    bool   // the path has schemas that only may be in it
 	aside    bool   // what is being looked into can add tables, but no class
 }
 
@@ -90,7 +91,7 @@ func (j *judge) lookUp(k kind, name sqltext.Name, path []string) (found []*objec
 		if own := temporary(schema); name.Schema == "pg_temp" && !own || name.Schema == "" && own && (k == functions || k == operators) {
 			continue
 		}
-		if found = append(found, j.find(key{kind: k, schema: schema, name: name.Name})...); len(found) > 0 && (k == relations || k == types) {
+		if found = append(found, j.find(key{kind: k, schema: schema, name: name.Name})...); len(found) > 0 && (k == relations || k == types) && !j.vague {
 			break
 		}
 	}
@@ -171,7 +172,7 @@ func (j *judge) call(u classify.Use, path []string) {
 	var earlier []*object
 	for _, f := range found {
 		// A function hides one with the same arguments in a later schema.
-		hidden := slices.ContainsFunc(earlier, func(e *object) bool { return e.Signature == f.Signature })
+		hidden := !j.vague && slices.ContainsFunc(earlier, func(e *object) bool { return e.Signature == f.Signature })
 		if earlier = append(earlier, f); !hidden && (f.takes(u.Args) || !anyFits) {
 			j.function(f, u.Args)
 		}
@@ -197,7 +198,7 @@ func (j *judge) tree(t tree) {
 	}
 	for _, oid := range t.types {
 		for _, o := range j.find(key{kind: types, oid: oid}) {
-			if j.first(oid, classify.Type) {
+			if j.first(oid, classify.Attribute) { // a visit of another kind than in each
 				j.tree(o.tree) // a tree shows its casts itself
 			}
 		}
@@ -239,9 +240,9 @@ func (j *judge) function(f *object, args int) {
 
 // source judges a function by its body.
 func (j *judge) source(f *object, name string) {
-	if outer := j.path; f.Path != nil {
-		j.path = parsePath(*f.Path, outer)
-		defer func() { j.path = outer }()
+	if outer, vague := j.path, j.vague; f.Path != nil {
+		j.path, j.vague = parsePath(*f.Path, outer), strings.Contains(*f.Path, "$user")
+		defer func() { j.path, j.vague = outer, vague }()
 	}
 	class := f.body.Class
 	if f.body.Opaque || f.body.SetsPath || f.body.Replans {
@@ -255,10 +256,14 @@ func (j *judge) source(f *object, name string) {
 // parsePath reads a function's own search_path. The session's schemas stand in for "$user".
 func parsePath(setting string, session []string) (path []string) {
 	for t := range sqltext.Postgres.Tokens(setting) {
-		if schema := sqltext.Postgres.Spell(t); schema == "$user" {
-			path = append(path, session...)
-		} else if t.IsName() && schema != "" {
-			path = append(path, schema)
+		schemas := []string{sqltext.Postgres.Spell(t)}
+		if schemas[0] == "$user" {
+			schemas = session
+		}
+		for _, schema := range schemas {
+			if t.IsName() && schema != "" && !slices.Contains(path, schema) {
+				path = append(path, schema)
+			}
 		}
 	}
 	if !slices.Contains(path, "pg_catalog") {

@@ -27,11 +27,15 @@ var (
 	treeField = regexp.MustCompile(`:(funcid|opfuncid|aggfnoid|winfnoid|relid|resulttype|commandType) (\d+)|` +
 		`\{SQLVALUEFUNCTION :op [0-8] |\{TABLESAMPLECLAUSE|\{ROWMARKCLAUSE|\{NEXTVALUEEXPR`)
 	dottedText = regexp.MustCompile(`^\{CONST .*\[[-\d ]* 46 `)
+	clockText  = regexp.MustCompile(` (110 111 119|116 111 100 97 121|116 111 109 111 114|121 101 115 116 101) `) // as bytes
 	constTrue  = regexp.MustCompile(`^\{CONST .*:constvalue 1 \[ 1 `)
 )
 
 func readTrees(texts []string) (t tree) {
 	for _, text := range texts {
+		if strings.Contains(text, "{COERCEVIAIO") && clockText.MatchString(text) {
+			t.class |= pool.Volatile // 'now'::text::date
+		}
 		for _, m := range treeField.FindAllStringSubmatchIndex(text, -1) {
 			if m[2] < 0 && strings.HasPrefix(text[m[0]:], "{ROWMARK") {
 				t.class |= pool.Locks
