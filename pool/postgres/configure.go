@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"time"
@@ -16,7 +17,21 @@ import (
 const minPatience = 500 * time.Millisecond
 
 // ownAcquire marks the contexts with which this package, and not a user of Pgx, takes a connection.
-type ownAcquire struct{ context.Context }
+type ownAcquire struct {
+	context.Context
+	idleOnly bool // it has no deadline, so it must not wait for a new connection
+}
+
+type idleOnlyKey struct{}
+
+var errNoneIdle = errors.New("dblease: no connection is idle")
+
+func (a ownAcquire) Value(key any) any {
+	if key == (idleOnlyKey{}) {
+		return a.idleOnly
+	}
+	return a.Context.Value(key)
+}
 
 // patience bounds the round trips that this package makes on its own account.
 func (p *Pool) patience() time.Duration { return max(p.cfg.Timeout, 2*time.Second) }
@@ -67,6 +82,9 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 		}
 	}
 	config.BeforeConnect = func(ctx context.Context, cc *pgx.ConnConfig) error {
+		if ctx.Value(idleOnlyKey{}) == true {
+			return errNoneIdle
+		}
 		if err := p.backoff.holdBack(); err != nil || beforeConnect == nil {
 			return err
 		}

@@ -20,6 +20,7 @@ type conn struct {
 	pool *Pool
 	slot int
 	item *shard.Item[*conn]
+	warm bool // its last checkout gave back a live connection
 	// These are reused from one statement to the next.
 	args    []any
 	builder pgx.ExtendedQueryBuilder

@@ -39,6 +39,7 @@ type Pool struct {
 	backoff backoff
 	schema  *schema.Watch[knowledge]
 
+	lent        atomic.Bool // Pgx has been called, so others may hold its connections
 	wasWritable atomic.Bool // some connection has been able to write
 }
 
@@ -100,7 +101,10 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 
 // Pgx returns the pool underneath, for libraries that need one. Its connections count against Size, but what is done
 // on them bypasses leases: it invalidates no cache, and its connection state is not reset.
-func (p *Pool) Pgx() *pgxpool.Pool { return p.pgx }
+func (p *Pool) Pgx() *pgxpool.Pool {
+	p.lent.Store(true)
+	return p.pgx
+}
 
 // Acquire implements [pool.Pool].
 func (p *Pool) Acquire(ctx context.Context) (pool.Conn, error) {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
 )
 
 const sessionKey = "dblease"
@@ -41,9 +42,17 @@ func sessionOf(pg *pgconn.PgConn) *session {
 // attach puts a physical connection in the slot.
 func (c *conn) attach(ctx context.Context, limit time.Duration) error {
 	p := c.pool
-	bounded, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	held, err := p.pgx.Acquire(ownAcquire{bounded})
+	var held *pgxpool.Conn
+	err := errNoneIdle
+	if c.warm && !p.lent.Load() { // a connection is most likely idle, and a deadline would cost as much as taking it
+		held, err = p.pgx.Acquire(ownAcquire{ctx, true})
+	}
+	if errors.Is(err, errNoneIdle) {
+		bounded, cancel := context.WithTimeout(ctx, limit)
+		defer cancel()
+		held, err = p.pgx.Acquire(ownAcquire{bounded, false})
+	}
+	c.warm = err == nil
 	switch {
 	case err == nil:
 		c.checkout = checkout{held: held, pgx: held.Conn()}
@@ -69,6 +78,7 @@ func (p *Pool) takenByOthers() bool {
 }
 
 func (c *conn) detach() {
+	c.warm = !c.pgx.IsClosed()
 	c.held.Release()
 	c.checkout = checkout{}
 }
