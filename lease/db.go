@@ -43,8 +43,9 @@ type DB struct {
 	pool      pool.Pool
 	info      pool.Info
 	args      values.Converter
-	logger    *slog.Logger                          // nil means slog's default at the time of use
-	tenant    func(context.Context) (string, error) // nil without WithSetup
+	logger    *slog.Logger                                     // nil means slog's default at the time of use
+	tenant    func(context.Context) (string, error)            // nil without WithSetup
+	settings  func(context.Context) (map[string]string, error) // nil without WithSettings
 	setUp     scoping.Apply
 	warnings  Warnings
 	observers []func(context.Context, Event)

@@ -77,7 +77,7 @@ func (s *session) Stop() {
 	was := *s
 	*s = session{db: s.db}
 	if was.tx.tx != nil {
-		_ = was.db.end(was.tx, false) // only when the sql.DB is closed under it
+		_ = was.db.end(was.tx.tx.Context(), was.tx, false) // only when the sql.DB is closed under it
 	}
 	if was.own {
 		was.origin.home.Unref()
@@ -167,7 +167,7 @@ func (s *session) End(commit bool) error {
 		return sql.ErrTxDone
 	}
 	s.noteAbandoned(open.tx.Context(), "")
-	return s.db.end(open, commit)
+	return s.db.end(open.tx.Context(), open, commit)
 }
 
 // noteAbandoned is called as rows or a transaction that were opened with ctx close.

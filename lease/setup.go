@@ -24,3 +24,13 @@ func WithSetup(key func(context.Context) (string, error),
 		}
 	}
 }
+
+// WithSettings runs every statement with the PostgreSQL settings that fn returns for its context, such as a tenant's ID, a
+// role or a search_path. An empty map means none. fn is called for each statement, and must not change a map that it has
+// returned.
+//
+// The settings travel with the statement and end with it, or with its transaction. So they cost no round trip, need no
+// reset, and are safe behind PgBouncer. A statement that cannot run with its settings is refused.
+func WithSettings(fn func(context.Context) (map[string]string, error)) Option {
+	return func(db *DB) { db.settings = fn }
+}

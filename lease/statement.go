@@ -71,6 +71,12 @@ func (c *call) open() (err error) {
 	} else if err == nil && c.db.tenant != nil {
 		c.Key, err = c.db.tenant(c.Ctx)
 	}
+	if err == nil && c.db.settings != nil {
+		var settings map[string]string
+		if settings, err = c.db.settings(c.Ctx); len(settings) > 0 && err == nil {
+			c.Settings, err = pool.NewSettings(settings)
+		}
+	}
 	return err
 }
 
@@ -90,6 +96,7 @@ func (c *call) recall() *values.Result {
 // makeCacheKey reports false if the arguments cannot be keyed exactly.
 func (c *call) makeCacheKey() (ok bool) {
 	c.cacheKey = reqcache.AppendText(reqcache.AppendText(c.cacheKey, c.Query), c.Key)
+	c.cacheKey = reqcache.AppendText(c.cacheKey, string(c.Settings))
 	for _, arg := range c.Args {
 		if c.cacheKey, ok = reqcache.AppendValue(reqcache.AppendText(c.cacheKey, arg.Name), arg.Value); !ok ||
 			c.db.args.Native && classify.ArgumentNamesClock(arg.Value) {

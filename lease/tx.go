@@ -33,7 +33,7 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 	}
 	defer func() {
 		if !tx.tx.Finished() {
-			_ = db.end(tx, false) // the failure or panic that led here matters more
+			_ = db.end(ctx, tx, false) // the failure or panic that led here matters more
 		}
 	}()
 	s := within(ctx)
@@ -41,7 +41,7 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 	if err := fn(&s); err != nil {
 		return err
 	}
-	return db.end(tx, true)
+	return db.end(ctx, tx, true)
 }
 
 // begin runs and recycles the call that starts a transaction, and returns the route into it.
@@ -55,12 +55,12 @@ func (c *call) begin(opts sql.TxOptions) (route, error) {
 }
 
 // end finishes the transaction that r leads into.
-func (db *DB) end(r route, commit bool) error {
+func (db *DB) end(ctx context.Context, r route, commit bool) error {
 	op := holder.Rollback
 	if commit {
 		op = holder.Commit
 	}
-	return db.newCall(r.tx.Context(), r, op, "").do()
+	return db.newCall(ctx, r, op, "").do()
 }
 
 // AfterCommit runs fn once the outermost InTx around ctx has committed, and never if that or the savepoint of ctx rolls

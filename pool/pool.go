@@ -100,8 +100,9 @@ type LazyRows interface {
 
 // Columns describes a result. It never changes, so goroutines may share it.
 type Columns struct {
-	Names []string
-	Types []ColumnType
+	Names  []string
+	Types  []ColumnType
+	Native any // the driver's own description, where a statement has asked for the driver's own rows
 }
 
 // ColumnType holds the answers for a [sql.ColumnType].

@@ -104,10 +104,11 @@ func ArgumentNamesClock(arg any) bool {
 	case string:
 		return NamesClock(arg)
 	}
+	valuer, _ := arg.(driver.Valuer)
 	switch v := reflect.ValueOf(arg); {
 	case v.Kind() == reflect.Pointer && v.IsNil():
-	case v.Type().Implements(reflect.TypeFor[driver.Valuer]()):
-		value, _ := arg.(driver.Valuer).Value() // the driver will report the error
+	case valuer != nil:
+		value, _ := valuer.Value() // the driver will report the error
 		text, _ := value.(string)
 		return NamesClock(text)
 	case v.Kind() == reflect.String:

@@ -39,6 +39,7 @@ type Verdict struct {
 	Commits, RollsBack bool // ends a whole transaction
 	Midway             bool // may commit and then go on, so a failure can leave part of it applied
 	Steps              bool // a CALL or the like: Midway, unless it runs inside a transaction
+	Chains             bool // ends one transaction and begins the next
 	Restarts           bool // goes on after ending a transaction, so what follows may commit by itself
 	KeysOn, KeysOff    bool // sets PRAGMA foreign_keys before any transaction boundary of its own
 	KeysOffInTx        bool // turns it off inside a transaction of its own
@@ -175,6 +176,8 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 	case verb.Is("copy") && ts.At(1).Is("("):
 		c.lasting = true
 		return c.query(ts[1:])&^pool.NeedsLease | pool.Write
+	case verb.Is("copy") && ts.Has("from", "stdin"):
+		return c.write(ts, 1, true)
 	case verb.Is("truncate", "refresh", "grant", "revoke", "comment", "copy"):
 		c.lasting, c.Opaque = true, true
 		return pool.Write
@@ -223,6 +226,8 @@ func (c *classifier) boundary(ts sqltext.Tokens) pool.Class {
 		}
 		return pool.Boundary | pool.NeedsLease
 	case verb.Is("release"), ts.Index("to") > 0:
+	case ts.Has("and", "chain"):
+		c.Commits, c.Chains = c.Commits || verb.Is("commit", "end"), true
 	case ts.At(1).Is("prepared"):
 		c.lasting, c.Opaque = true, true
 		return pool.Write

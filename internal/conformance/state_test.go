@@ -178,7 +178,15 @@ func TestPromise07WithSetup(t *testing.T) {
 func TestTenantsNeverSeeEachOthersRows(t *testing.T) {
 	t.Parallel()
 	role := testdb.Role(t)
-	f := open(t, testdb.Postgres, pool.Config{Size: 4, ReclaimIdle: time.Millisecond}, lease.WithSetup(
+	t.Run("WithSettings", func(t *testing.T) {
+		checkTenants(t, role, lease.WithSettings(func(ctx context.Context) (map[string]string, error) {
+			if tenant, ok := ctx.Value(tenantKey{}).(string); ok {
+				return map[string]string{"role": role, "app.tenant": tenant}, nil
+			}
+			return nil, nil
+		}))
+	})
+	checkTenants(t, role, lease.WithSetup(
 		func(ctx context.Context) (string, error) {
 			tenant, _ := ctx.Value(tenantKey{}).(string)
 			return tenant, nil
@@ -187,6 +195,10 @@ func TestTenantsNeverSeeEachOthersRows(t *testing.T) {
 			_, err := conn.ExecContext(ctx, "SELECT set_config('role', $1, false), set_config('app.tenant', $2, false)", role, key)
 			return err
 		}))
+}
+
+func checkTenants(t *testing.T, role string, scoping lease.Option) {
+	f := open(t, testdb.Postgres, pool.Config{Size: 4, ReclaimIdle: time.Millisecond}, scoping)
 	f.MustExec(`CREATE TABLE notes AS SELECT (i % 50)::text AS tenant FROM generate_series(1, 150) i;
 		ALTER TABLE notes ENABLE ROW LEVEL SECURITY; GRANT SELECT ON notes TO ` + role + `;
 		CREATE POLICY own ON notes USING (tenant = current_setting('app.tenant'))`)

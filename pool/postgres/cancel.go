@@ -21,12 +21,17 @@ const (
 // signal while it is idle. So after waiting for the close, the request cannot hit the next statement.
 type canceller struct {
 	conn     *pgconn.PgConn
-	timer    *time.Timer
-	finished chan error // the outcome of the request
-	sent     bool       // a request may have reached the server
+	wire     *wire
+	timer    *time.Timer // nil if there is no statement to stop
+	finished chan error  // the outcome of the request
+	sent     bool        // a request may have reached the server
 }
 
 func (h *canceller) HandleCancel(context.Context) {
+	if h.timer = nil; h.wire.listening() {
+		_ = h.conn.Conn().SetDeadline(time.Now()) // fails only on a closed socket
+		return
+	}
 	deadline, finished := time.Now().Add(cancelLimit), make(chan error, 1)
 	_ = h.conn.Conn().SetDeadline(deadline) // fails only on a closed socket
 	h.finished = finished
@@ -39,7 +44,7 @@ func (h *canceller) HandleCancel(context.Context) {
 }
 
 func (h *canceller) HandleUnwatchAfterCancel() {
-	if !h.timer.Stop() {
+	if h.timer != nil && !h.timer.Stop() {
 		h.sent = true
 		if <-h.finished != nil {
 			_ = h.conn.Conn().Close() // the request may yet arrive, and stop some other statement

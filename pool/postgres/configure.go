@@ -85,6 +85,7 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 		if ctx.Value(idleOnlyKey{}) == true {
 			return errNoneIdle
 		}
+		tap(cc)
 		if err := p.backoff.holdBack(); err != nil || beforeConnect == nil {
 			return err
 		}

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"database/sql/driver"
+	"errors"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -48,6 +50,9 @@ type checkout struct {
 	wasReadOnly, askedReadOnly bool
 	changes                    schema.Changes[knowledge]
 	sight
+	settings settings
+	pending  []rider // what has yet to be sent of the open transaction
+	wrapped  bool    // the open transaction exists only to carry one statement's settings
 	// abandoned means that a transaction has ended by closing the connection, which then reports it open for ever.
 	abandoned bool
 }
@@ -56,7 +61,7 @@ type checkout struct {
 func (c *conn) Check(ctx context.Context, query string) error {
 	err := c.begin(ctx)
 	if err == nil {
-		_, err = c.pgx.PgConn().Prepare(ctx, "", query, nil)
+		_, err = c.describe(ctx, "", query)
 		c.unsent = true // describing has no effect
 	}
 	return c.translate(ctx, err, commitsNothing)
@@ -68,13 +73,11 @@ func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue)
 	if err != nil {
 		return nil, err
 	}
-	result := c.send(ctx, s, args, false)
-	if result.Close(); c.outdated(s, result.Err()) && len(args) > 0 {
-		result = c.send(ctx, s, args, false)
-		result.Close()
+	tag, err := c.perform(ctx, s, args)
+	if c.outdated(s, err) && len(args) > 0 {
+		tag, err = c.perform(ctx, s, args)
 	}
-	tag := result.CommandTag()
-	if err = c.finish(ctx, s, result.Err()); err != nil {
+	if err = c.finish(ctx, s, err); err != nil {
 		return nil, err
 	}
 	return driver.RowsAffected(tag.RowsAffected()), nil
@@ -96,12 +99,22 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 }
 
 // Raw implements [pool.Conn]. The native connection is a *pgx.Conn.
-func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
-	if err := c.begin(ctx); err != nil {
-		return c.translate(ctx, err, commitsNothing)
+func (c *conn) Raw(ctx context.Context, fn func(native any) error) (err error) {
+	err = c.begin(ctx)
+	if err == nil {
+		err = c.goAhead(ctx)
 	}
+	if err != nil {
+		return c.unwrap(ctx, false, c.translate(ctx, err, commitsNothing))
+	}
+	err = errors.New("panicked")
+	c.session.cancels.wire.watch(true)
+	defer func() {
+		c.session.cancels.wire.watch(false)
+		err = c.unwrap(ctx, false, err)
+	}()
 	c.prepares, c.wasReadOnly = true, readOnly(c.pgx.PgConn())
-	err := fn(c.pgx)
+	err = fn(c.pgx)
 	c.noteReadOnly()
 	c.changes.Add(c.pool.schema.Current(), pool.AllTables())
 	c.changes.MayHaveAltered(c.pool.schema, c.inTx())
@@ -133,6 +146,9 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 	if err := c.checkLocal(s, args); err != nil {
 		return nil, err
 	}
+	if c.settings.key != "" && (s.Restarts || s.Chains) {
+		return nil, errOutlasts
+	}
 	if c.prepares = c.prepares || s.Prepares; s.Schema {
 		c.changes.Altering(c.pool.schema)
 	}
@@ -163,7 +179,10 @@ func (c *conn) finish(ctx context.Context, s *statement, err error) error {
 	if code := dberrors.Code(err); code == codeNoFunction || code == codeNoTable {
 		c.pool.schema.Doubt() // so that it is known as soon as it is made
 	}
-	return c.translate(ctx, err, c.stake(s))
+	if !c.wasInTx && c.inTx() { // a BEGIN statement
+		c.pending = slices.Clone(c.settings.local)
+	}
+	return c.unwrap(ctx, s.Class.Has(pool.Boundary), c.translate(ctx, err, c.stake(s)))
 }
 
 // stake says what a statement that has just run may have committed.
@@ -177,11 +196,13 @@ func (c *conn) stake(s *statement) stake {
 	return commitsNothing
 }
 
-func (c *conn) inTx() bool { return c.pgx.PgConn().TxStatus() != 'I' && !c.abandoned }
+func (c *conn) inTx() bool {
+	return (c.pgx.PgConn().TxStatus() != 'I' || len(c.pending) > 0) && !c.abandoned
+}
 
 // Status implements [pool.Conn].
 func (c *conn) Status() pool.Status {
-	inTx := c.inTx()
+	inTx := c.inTx() && !c.wrapped
 	broken := c.pgx.IsClosed() || c.retire && !inTx
 	return pool.Status{
 		Seen: c.ran, Slot: c.slot, InTx: inTx, Broken: broken, Dirty: c.pool.alwaysReset, Unsent: c.unsent && broken, Blocker: -1,

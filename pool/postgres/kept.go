@@ -24,8 +24,8 @@ type keptKey struct{ scope, query string }
 type kept struct {
 	*pgconn.StatementDescription
 	params  pgconn.StatementDescription // the same with no columns, for which pgx then chooses no formats
-	formats []int16                     // of the columns, where binary may be used
-	shape   *shape                      // of its last result
+	formats [nativeRows + 1][]int16     // of the columns
+	shapes  [nativeRows + 1]*shape      // of its last result
 }
 
 // keeper holds the kept statements of one session.
@@ -90,17 +90,22 @@ func (c *conn) prepare(ctx context.Context, key keptKey) (s *kept, err error) {
 	}
 	s = &kept{StatementDescription: description, params: pgconn.StatementDescription{ParamOIDs: description.ParamOIDs}}
 	for _, field := range description.Fields {
-		s.formats = append(s.formats, binaryFormat(field.DataTypeOID))
+		s.formats[decodedRows] = append(s.formats[decodedRows], binaryFormat(field.DataTypeOID))
+		s.formats[nativeRows] = append(s.formats[nativeRows], c.pgx.TypeMap().FormatCodeForOID(field.DataTypeOID))
 	}
 	k.statements.Add(key, s)
 	return s, nil
 }
 
-// describe parses a statement, and closes those that are no longer kept in the same round trip.
+// describe parses a statement, and closes those that are no longer kept in the same round trip. The riders go first, since
+// they decide what the text means, and what its failure spoils.
 func (c *conn) describe(ctx context.Context, name, query string) (description *pgconn.StatementDescription, err error) {
 	k, pipeline := &c.session.keeper, c.pgx.PgConn().StartPipeline(ctx)
 	for _, old := range k.closing {
 		pipeline.SendDeallocate(old)
+	}
+	for _, r := range c.riders() {
+		pipeline.SendQueryParams(r.sql, r.params, nil, nil, nil)
 	}
 	pipeline.SendPrepare(name, query, nil)
 	for err = pipeline.Sync(); err == nil && description == nil; {
@@ -112,7 +117,7 @@ func (c *conn) describe(ctx context.Context, name, query string) (description *p
 		}
 	}
 	if err = cmp.Or(err, pipeline.Close()); !pgconn.SafeToRetry(err) {
-		k.closing = k.closing[:0]
+		k.closing, c.pending = k.closing[:0], nil
 	}
 	if err != nil {
 		if name != "" {

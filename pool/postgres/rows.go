@@ -7,6 +7,7 @@ import (
 	"io"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/native"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -18,28 +19,39 @@ type rows struct {
 	statement *statement
 	native    reply
 	shape     *shape
-	primed    bool // native holds a row that Next has not returned
+	tag       *native.Tag // if the rows are wanted in pgx's own form
+	primed    bool        // native holds a row that Next has not returned
 	done      bool
 	err       error // as the caller sees it
 }
 
 func (c *conn) open(ctx context.Context, s *statement, args []driver.NamedValue) error {
-	native, r := c.send(ctx, s, args, true), &c.rows
-	*r = rows{conn: c, ctx: ctx, statement: s, native: native}
+	r, want := &c.rows, decodedRows
+	asked, args := request(args)
+	tag, _ := asked.(*native.Tag)
+	if tag != nil {
+		want = nativeRows
+	}
+	*r = rows{conn: c, ctx: ctx, statement: s, tag: tag, native: c.send(ctx, s, args, want)}
 	k := c.answer.kept
 	if k != nil {
-		r.shape = k.shape
+		r.shape = k.shapes[want]
 	}
-	if fields := native.FieldDescriptions(); !r.shape.matches(fields) {
+	if fields := r.native.FieldDescriptions(); !r.shape.matches(fields) {
 		if r.shape != nil && k.Name == "" {
 			c.session.statements.Remove(c.answer.key) // behind a pooler, nothing else shows that its columns have changed
 		}
-		if r.shape = describe(c.pgx.TypeMap(), fields); k != nil {
-			k.shape = r.shape
+		if tag != nil {
+			r.shape = c.nativeShape(fields)
+		} else {
+			r.shape = describe(c.pgx.TypeMap(), fields)
+		}
+		if k != nil {
+			k.shapes[want] = r.shape
 		}
 	}
-	r.primed = native.Next()
-	return native.Err()
+	r.primed = r.native.Next()
+	return r.native.Err()
 }
 
 func (r *rows) Columns() *pool.Columns { return &r.shape.Columns }
@@ -51,7 +63,10 @@ func (r *rows) Next(dest []driver.Value) error {
 		}
 		return io.EOF
 	}
-	r.primed = false
+	if r.primed = false; r.tag != nil {
+		dest[0] = native.Pack(r.native.RawValues())
+		return nil
+	}
 	for i, src := range r.native.RawValues() {
 		var err error
 		if dest[i], err = decode(r.conn.pgx.TypeMap(), &r.shape.fields[i], src); err != nil {
@@ -80,7 +95,9 @@ func (r *rows) Close(abort bool) error {
 
 func (r *rows) end() error {
 	if !r.done {
-		r.native.Close()
+		if r.native.Close(); r.tag != nil {
+			r.tag.CommandTag = r.native.CommandTag()
+		}
 		r.done, r.err = true, r.conn.finish(r.ctx, r.statement, r.native.Err())
 	}
 	return r.err

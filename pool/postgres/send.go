@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"database/sql/driver"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/pool"
 )
 
 // reply is the server's answer to one statement. pgx's own rows are one.
@@ -22,120 +24,189 @@ type reply interface {
 	CommandTag() pgconn.CommandTag
 }
 
-// answer is the reply to a statement that this package has sent itself.
+// wanted says in which formats a statement's rows must come.
+type wanted uint8
+
+const (
+	noRows      wanted = iota
+	decodedRows        // those that decode expects
+	nativeRows         // those that pgx would choose
+)
+
+// answer is a statement that this package sends itself, and the reply to it.
 type answer struct {
-	*pgconn.ResultReader // nil if nothing was sent, and once it is closed
-	conn                 *conn
-	ctx                  context.Context
-	kept                 *kept
-	key                  keptKey
-	tag                  pgconn.CommandTag
-	err                  error
-	traced               bool
+	conn   *conn
+	ctx    context.Context
+	key    keptKey
+	args   []any
+	kept   *kept // nil if it goes with no description
+	traced bool
+
+	reader *pgconn.ResultReader      // nil if nothing was sent, and once it is closed
+	batch  *pgconn.MultiResultReader // that the reader is part of, if there were riders
+	tag    pgconn.CommandTag
+	err    error
 }
 
-// send sends a statement, through pgx where that must interpret the text or an option. With wantRows, its columns come
-// in the formats that decode expects.
-func (c *conn) send(ctx context.Context, s *statement, named []driver.NamedValue, wantRows bool) reply {
-	c.args = c.args[:0]
-	for _, arg := range named {
-		c.args = append(c.args, arg.Value)
-	}
-	a, args := &c.answer, c.args
-	*a = answer{conn: c, ctx: ctx, key: keptKey{s.scope, s.query}}
+func (c *conn) newAnswer(ctx context.Context, s *statement, query string) answer {
+	a := answer{conn: c, ctx: ctx, key: keptKey{s.scope + c.settings.scope, query}}
 	if s.private {
 		a.key.scope += c.session.nonce
-	}
-	if !wantRows && len(args) == 0 || !c.sendsItself(s, args) {
-		return c.sendThroughPgx(ctx, s, wantRows)
-	}
-	if tracer := c.pool.tracer; tracer != nil {
-		a.ctx, a.traced = tracer.TraceQueryStart(ctx, c.pgx, pgx.TraceQueryStartData{SQL: s.query, Args: args}), true
-	}
-	if len(args) > 0 {
-		if rewriter, ok := args[0].(pgx.QueryRewriter); ok {
-			if a.key.query, args, a.err = rewriter.RewriteQuery(a.ctx, c.pgx, s.query, args[1:]); a.err != nil {
-				a.err = fmt.Errorf("rewrite query failed: %w", a.err)
-				return a
-			}
-		}
-	}
-	if a.kept, a.err = c.prepare(a.ctx, a.key); a.err == nil {
-		a.err = a.execute(args)
 	}
 	return a
 }
 
-func (c *conn) sendsItself(s *statement, args []any) bool {
+// send sends a statement, through pgx where that must interpret the text or an option.
+func (c *conn) send(ctx context.Context, s *statement, named []driver.NamedValue, want wanted) reply {
+	c.args = c.args[:0]
+	for _, arg := range named {
+		c.args = append(c.args, arg.Value)
+	}
+	a := &c.answer
+	*a = c.newAnswer(ctx, s, s.query)
+	riders, simple := len(c.pending) > 0 || c.settings.key != "" && !c.inTx(), want == noRows && len(c.args) == 0
+	if !sendsItself(s, c.args) || c.session.statements == nil || simple && (!riders || s.Script) || s.Steps && riders {
+		return c.sendThroughPgx(ctx, s, want)
+	}
+	if tracer := c.pool.tracer; tracer != nil {
+		a.ctx, a.traced = tracer.TraceQueryStart(ctx, c.pgx, pgx.TraceQueryStartData{SQL: s.query, Args: c.args}), true
+	}
+	if simple || a.ready(c.args) == nil {
+		a.err = a.execute(want)
+	}
+	return a
+}
+
+func sendsItself(s *statement, args []any) bool {
 	for _, arg := range args[:min(len(args), 2)] {
 		switch arg.(type) {
 		case pgx.QueryExecMode, pgx.QueryResultFormats, pgx.QueryResultFormatsByOID:
 			return false
 		}
 	}
-	return c.session.statements != nil && s.First != "" && !s.Foreign // that may be the name of a statement of pgx's
+	// A text that is not known here may be the name of a statement of pgx's.
+	return s.First != "" && !s.Foreign && (s.Script || !s.Class.Has(pool.Boundary))
 }
 
-func (c *conn) sendThroughPgx(ctx context.Context, s *statement, wantRows bool) reply {
-	a, pg := &c.answer, c.pgx.PgConn()
-	if s.Foreign && c.session.named && (wantRows || len(c.args) > 0) {
-		c.args = slices.Insert(c.args, 0, any(pgx.QueryExecModeDescribeExec)) // nothing would outdate what pgx kept
+func (c *conn) sendThroughPgx(ctx context.Context, s *statement, want wanted) reply {
+	a := &c.answer
+	if s.First == "" || !s.Script && s.Class.Has(pool.Boundary) { // settings mean nothing to it
+		a.err = c.flush(ctx)
+	} else {
+		a.err = c.goAhead(ctx)
 	}
-	if !wantRows {
-		a.tag, a.err = c.pgx.Exec(ctx, s.query, c.args...)
+	if a.err != nil {
 		return a
 	}
-	c.args = slices.Insert(c.args, 0, c.pool.formats.option(pg))
+	if c.session.named && (want != noRows || len(c.args) > 0) {
+		c.args = slices.Insert(c.args, 0, any(pgx.QueryExecModeDescribeExec)) // nothing would outdate what pgx kept
+	}
+	switch want {
+	case noRows:
+		a.tag, a.err = c.pgx.Exec(ctx, s.query, c.args...)
+		return a
+	case decodedRows:
+		c.args = slices.Insert(c.args, 0, c.pool.formats.option(c.pgx.PgConn()))
+	}
 	rows, _ := c.pgx.Query(ctx, s.query, c.args...) // the error comes with the rows
 	return rows
 }
 
-func (a *answer) execute(args []any) error {
-	c, s, pg := a.conn, a.kept, a.conn.pgx.PgConn()
-	if len(args) != len(s.ParamOIDs) {
-		return fmt.Errorf("expected %d arguments, got %d", len(s.ParamOIDs), len(args))
+// ready rewrites the statement if its first argument asks for that, and prepares it.
+func (a *answer) ready(args []any) error {
+	c := a.conn
+	if a.args = args; len(args) > 0 {
+		if rewriter, ok := args[0].(pgx.QueryRewriter); ok {
+			if a.key.query, a.args, a.err = rewriter.RewriteQuery(a.ctx, c.pgx, a.key.query, args[1:]); a.err != nil {
+				a.err = fmt.Errorf("rewrite query failed: %w", a.err)
+			}
+		}
 	}
-	b := &c.builder
-	if err := b.Build(c.pgx.TypeMap(), &s.params, args); err != nil {
+	if a.err == nil && c.session.statements != nil {
+		a.kept, a.err = c.prepare(a.ctx, a.key)
+	}
+	return a.err
+}
+
+// encode puts the arguments in the connection's builder, and returns the formats for the columns.
+func (a *answer) encode(want wanted) (formats []int16, err error) {
+	c, s := a.conn, a.kept
+	switch {
+	case s == nil:
+		return nil, c.builder.Build(c.pgx.TypeMap(), nil, a.args)
+	case len(a.args) != len(s.ParamOIDs):
+		return nil, fmt.Errorf("expected %d arguments, got %d", len(s.ParamOIDs), len(a.args))
+	case want == nativeRows || c.pool.formats.binary(c.pgx.PgConn()):
+		formats = s.formats[want]
+	}
+	return formats, c.builder.Build(c.pgx.TypeMap(), &s.params, a.args)
+}
+
+func (a *answer) enqueue(batch *pgconn.Batch, want wanted) error {
+	formats, err := a.encode(want)
+	switch b, s := &a.conn.builder, a.kept; {
+	case err != nil:
+	case s == nil:
+		batch.ExecParams(a.key.query, b.ParamValues, nil, b.ParamFormats, nil)
+	case s.Name == "":
+		batch.ExecParams(s.SQL, b.ParamValues, s.ParamOIDs, b.ParamFormats, formats)
+	default:
+		batch.ExecPrepared(s.Name, b.ParamValues, b.ParamFormats, formats)
+	}
+	return err
+}
+
+func (a *answer) execute(want wanted) (err error) {
+	c, s, b := a.conn, a.kept, &a.conn.builder
+	defer func() { _ = b.Build(nil, nil, nil) }() // lets go of large arguments
+	if riders := c.riders(); len(riders) > 0 {
+		batch := board(riders)
+		if err = a.enqueue(batch, want); err == nil {
+			a.batch, err = c.depart(a.ctx, batch, len(riders))
+		}
+		if err == nil && a.batch.NextResult() {
+			a.reader = a.batch.ResultReader()
+		}
 		return err
 	}
-	formats := s.formats
-	if !c.pool.formats.binary(pg) {
-		formats = nil
+	formats, err := a.encode(want)
+	switch pg := c.pgx.PgConn(); {
+	case err != nil:
+	case s.Name == "":
+		a.reader = pg.ExecParams(a.ctx, s.SQL, b.ParamValues, s.ParamOIDs, b.ParamFormats, formats)
+	default:
+		a.reader = pg.ExecStatement(a.ctx, s.StatementDescription, b.ParamValues, b.ParamFormats, formats)
 	}
-	if s.Name == "" {
-		a.ResultReader = pg.ExecParams(a.ctx, s.SQL, b.ParamValues, s.ParamOIDs, b.ParamFormats, formats)
-	} else {
-		a.ResultReader = pg.ExecStatement(a.ctx, s.StatementDescription, b.ParamValues, b.ParamFormats, formats)
-	}
-	return b.Build(c.pgx.TypeMap(), nil, nil) // lets go of large arguments
+	return err
 }
 
 func (a *answer) Next() bool {
-	if a.ResultReader != nil && a.NextRow() {
+	if a.reader != nil && a.reader.NextRow() {
 		return true
 	}
 	a.Close()
 	return false
 }
 
-func (a *answer) RawValues() [][]byte           { return a.Values() }
+func (a *answer) RawValues() [][]byte           { return a.reader.Values() }
 func (a *answer) Err() error                    { return a.err }
 func (a *answer) CommandTag() pgconn.CommandTag { return a.tag }
 
 func (a *answer) FieldDescriptions() []pgconn.FieldDescription {
-	if a.ResultReader == nil {
+	if a.reader == nil {
 		return nil
 	}
-	return a.ResultReader.FieldDescriptions()
+	return a.reader.FieldDescriptions()
 }
 
 func (a *answer) Close() {
-	if a.ResultReader != nil {
-		a.tag, a.err = a.ResultReader.Close()
-		a.ResultReader = nil
+	if a.reader != nil {
+		a.tag, a.err = a.reader.Close()
 	}
-	if a.err != nil && a.kept != nil && mayBeOutdated(a.err) {
+	if a.batch != nil {
+		a.err = cmp.Or(a.err, a.batch.Close())
+	}
+	if a.reader, a.batch = nil, nil; a.err != nil && a.kept != nil && mayBeOutdated(a.err) {
 		a.conn.session.statements.Remove(a.key)
 	}
 	if a.traced {

@@ -8,6 +8,8 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/dblease/dblease/internal/native"
 )
 
 const sessionKey = "dblease"
@@ -15,6 +17,11 @@ const sessionKey = "dblease"
 // session is what stays with a physical connection from one checkout to the next.
 type session struct {
 	keeper
+	types  *native.Types // made when leasepgx first needs them
+	copied struct {      // by the last COPY of leasepgx
+		key     keptKey
+		version *version
+	}
 	nonce    string     // stands for its temporary objects, as they are now
 	path     searchPath // while no holder has changed it
 	lastUsed time.Time

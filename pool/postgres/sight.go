@@ -20,12 +20,14 @@ const mostObjects = 16 << 10
 type knowledge struct {
 	catalog    catalog.Catalog
 	statements *lru.Cache[statementKey, *statement]
+	paths      *lru.Cache[string, searchPath] // by the settings that lead to them
 }
 
 type version = schema.Version[knowledge]
 
 func newKnowledge(k *knowledge) {
-	k.statements, _ = lru.New[statementKey, *statement](keptVerdicts) // fails only for size 0
+	k.statements, _ = lru.New[statementKey, *statement](keptVerdicts) // these fail only for size 0
+	k.paths, _ = lru.New[string, searchPath](keptVerdicts)
 }
 
 // searchPath is the schemas in which a session looks names up.
@@ -38,10 +40,11 @@ type searchPath struct {
 
 // sight is the part of a checkout that concerns the schema.
 type sight struct {
-	lastRan   bool       // the last statement has run, and may have changed what its own text means
-	pathSet   bool       // the holder may have changed the search path, or made temporary objects
-	ownPath   searchPath // which is then this
-	localPath bool       // and the change may end with the transaction
+	lastRan      bool       // the last statement has run, and may have changed what its own text means
+	pathSet      bool       // the holder may have changed the search path, or made temporary objects
+	ownPath      searchPath // which is then this
+	settingsPath searchPath // otherwise, the one that the settings give
+	localPath    bool       // and the change may end with the transaction
 
 	// What a transaction learns may be of an old snapshot or of its own DDL, so it is kept apart until it is checked.
 	unshared   *catalog.Catalog
@@ -50,17 +53,28 @@ type sight struct {
 
 // knownPath returns the search path, or nil if the server must be asked.
 func (c *conn) knownPath(current *version) *searchPath {
-	if path := c.path(); path.version == current {
+	path := c.path()
+	if path == &c.settingsPath && path.version != current {
+		*path, _ = current.Known.paths.Get(c.settings.path)
+	}
+	if path.version == current {
 		return path
 	}
 	return nil
 }
 
 func (c *conn) path() *searchPath {
-	if c.pathSet || c.changes.Altered() || c.murky && c.session.path.version != c.pool.schema.Current() {
+	if c.pathSet || c.changes.Altered() {
 		return &c.ownPath
 	}
-	return &c.session.path
+	usual := &c.session.path
+	if c.settings.path != "" {
+		usual = &c.settingsPath
+	}
+	if c.murky && usual.version != c.pool.schema.Current() { // what it would learn now may be its own doing
+		return &c.ownPath
+	}
+	return usual
 }
 
 // alone reports whether the connection sees objects that no other does.
@@ -68,13 +82,17 @@ func (c *conn) alone(path *searchPath) bool { return path.temporary || c.changes
 
 func (c *conn) askPath(ctx context.Context, current *version) (*searchPath, error) {
 	const query = "SELECT pg_catalog.unnest(pg_catalog.current_schemas(true))"
-	result := c.pgx.PgConn().ExecParams(ctx, query, nil, nil, nil, nil).Read()
-	if result.Err != nil {
-		return nil, result.Err
+	var riders []rider
+	if c.settings.path != "" && c.pgx.PgConn().TxStatus() == 'I' {
+		riders = append(riders, c.settings.alone)
+	}
+	results, err := c.pgx.PgConn().ExecBatch(ctx, board(append(riders, rider{sql: query}))).ReadAll()
+	if err != nil {
+		return nil, err
 	}
 	path := c.path()
 	*path = searchPath{version: current}
-	for _, row := range result.Rows {
+	for _, row := range results[len(riders)].Rows {
 		name := string(row[0])
 		if own := strings.HasPrefix(name, "pg_temp_"); !own {
 			path.text += name + "\x00"
@@ -82,6 +100,9 @@ func (c *conn) askPath(ctx context.Context, current *version) (*searchPath, erro
 			continue // an earlier holder made it, and the reset has emptied it
 		}
 		path.schemas = append(path.schemas, name)
+	}
+	if path == &c.settingsPath && !path.temporary {
+		current.Known.paths.Add(c.settings.path, *path)
 	}
 	return path, nil
 }
@@ -93,7 +114,7 @@ func (p *Pool) setsUp() bool { return p.afterConnect != nil || len(p.cfg.OnConne
 func (c *conn) consult(ctx context.Context, s *statement, mayAsk bool) (f catalog.Finding, complete, shared bool, err error) {
 	path := c.knownPath(s.version)
 	if path == nil && mayAsk {
-		if err = c.ensureAlive(ctx); err == nil {
+		if err = c.beforeAsking(ctx); err == nil {
 			path, err = c.askPath(ctx, s.version)
 		}
 	}
@@ -110,7 +131,7 @@ func (c *conn) consult(ctx context.Context, s *statement, mayAsk bool) (f catalo
 	if !mayAsk {
 		return f, false, false, nil
 	}
-	if shared = !c.inTx() && !path.temporary; !shared {
+	if shared = c.pgx.PgConn().TxStatus() == 'I' && !path.temporary; !shared {
 		if c.unshared == nil || c.unsharedOf != s.version {
 			if c.unshared, c.unsharedOf = new(catalog.Catalog), s.version; !c.changes.Altered() {
 				c.unshared.Parent = known
@@ -118,13 +139,22 @@ func (c *conn) consult(ctx context.Context, s *statement, mayAsk bool) (f catalo
 		}
 		known = c.unshared
 	}
-	if err = c.ensureAlive(ctx); err == nil {
+	if err = c.beforeAsking(ctx); err == nil {
 		f, complete, err = known.Judge(ctx, c.pgx.PgConn(), question)
 	}
 	if known.Len() > mostObjects {
 		c.pool.schema.Advance()
 	}
 	return f, complete, shared, err
+}
+
+// beforeAsking sends what is pending of a transaction that has begun, so that a question has its settings, and its failure
+// spoils only the innermost level.
+func (c *conn) beforeAsking(ctx context.Context) error {
+	if err := c.ensureAlive(ctx); err != nil || c.unbegun() {
+		return err
+	}
+	return c.flush(ctx)
 }
 
 func (c *conn) forgetUnshared() { c.unshared, c.unsharedOf = nil, nil }

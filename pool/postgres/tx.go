@@ -15,28 +15,41 @@ func (c *conn) Begin(ctx context.Context, depth int, opts sql.TxOptions) error {
 	if err := c.keepUp(ctx); err != nil {
 		return err
 	}
-	query := "BEGIN"
+	level := []rider{{sql: "BEGIN", depth: depth}}
 	switch {
 	case depth > 0:
-		query = fmt.Sprint("SAVEPOINT dblease_", depth)
-		if opts.ReadOnly {
-			query += "; SET TRANSACTION"
+		if level[0].sql = fmt.Sprint("SAVEPOINT dblease_", depth); opts.ReadOnly {
+			level = append(level, rider{sql: "SET TRANSACTION", depth: depth})
 		}
 	case opts.Isolation == sql.LevelSnapshot:
-		query += " ISOLATION LEVEL REPEATABLE READ"
+		level[0].sql += " ISOLATION LEVEL REPEATABLE READ"
 	case opts.Isolation != sql.LevelDefault:
-		query += " ISOLATION LEVEL " + opts.Isolation.String()
+		level[0].sql += " ISOLATION LEVEL " + opts.Isolation.String()
 	}
 	if opts.ReadOnly {
-		query += " READ ONLY"
+		level[len(level)-1].sql += " READ ONLY"
 	}
-	_, err := c.control(ctx, query)
+	if depth == 0 {
+		level = append(level, c.settings.local...)
+	}
+	err := c.begin(ctx) // a dead connection shows now, while the transaction can still move to another
+	if before := c.pending; err == nil {
+		// After Raw the user may talk to the server directly, and a failed transaction must refuse a savepoint at once.
+		if c.pending = append(before, level...); c.prepares || c.pgx.PgConn().TxStatus() == 'E' {
+			if err = c.flush(ctx); len(c.pending) > 0 {
+				c.pending = before
+			}
+		}
+	}
 	c.unsent = err != nil // an empty transaction leaves no trace
 	return c.translate(ctx, err, commitsNothing)
 }
 
 // Commit implements [pool.Conn].
 func (c *conn) Commit(ctx context.Context, depth int) error {
+	if c.unqueue(depth) {
+		return nil
+	}
 	if depth > 0 {
 		_, err := c.control(ctx, fmt.Sprint("RELEASE dblease_", depth))
 		return c.translate(ctx, err, commitsNothing)
@@ -53,6 +66,9 @@ func (c *conn) Commit(ctx context.Context, depth int) error {
 
 // Rollback implements [pool.Conn]. If it fails it closes the connection, which makes the server roll back.
 func (c *conn) Rollback(depth int) error {
+	if c.unqueue(depth) {
+		return nil
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), c.pool.patience())
 	defer cancel()
 	query := "ROLLBACK"
@@ -74,6 +90,7 @@ func (c *conn) Rollback(depth int) error {
 
 // control sends a transaction boundary.
 func (c *conn) control(ctx context.Context, query string) (pgconn.CommandTag, error) {
+	c.pending = nil // only levels inside the one that ends, or its own settings
 	if err := c.begin(ctx); err != nil {
 		return pgconn.CommandTag{}, err
 	}

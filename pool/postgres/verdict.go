@@ -84,7 +84,7 @@ func (c *conn) judge(ctx context.Context, s *statement) (shareable bool, err err
 	mayAsk := pg.TxStatus() == 'I' || pg.TxStatus() == 'T' && s.Queries
 	complete := false
 	if s.found, complete, shareable, err = c.consult(ctx, s, mayAsk); err != nil {
-		if dberrors.Code(err) == "" || ctx.Err() != nil || c.inTx() || pg.IsClosed() {
+		if dberrors.Code(err) == "" || ctx.Err() != nil || pg.TxStatus() != 'I' || pg.IsClosed() {
 			return false, err
 		}
 		err = nil // the server will not tell, which is no reason to refuse the statement

@@ -15,6 +15,7 @@ import (
 
 // Core is what the bridge leads to. Goroutines share it.
 type Core interface {
+	Direct
 	NewSession() Session
 	Convert(arg any) (any, error)
 	Logger() *slog.Logger

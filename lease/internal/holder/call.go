@@ -36,18 +36,20 @@ func (op Op) IsStatement() bool { return op <= Raw }
 
 // Call is one use of a connection. It belongs to one goroutine.
 type Call struct {
-	Op    Op
-	Ctx   context.Context
-	Tx    *Tx // that it runs in
-	Query string
-	Args  []driver.NamedValue
-	Fn    func(native any) error // for Raw
-	Opts  sql.TxOptions          // for Begin
-	Key   string                 // its tenant
-	Start time.Duration          // a recent reading of the lender's clock
+	Op       Op
+	Ctx      context.Context
+	Tx       *Tx // that it runs in
+	Query    string
+	Args     []driver.NamedValue
+	Fn       func(native any) error // for Raw
+	Opts     sql.TxOptions          // for Begin
+	Key      string                 // its tenant
+	Settings pool.Settings          // likewise
+	Start    time.Duration          // a recent reading of the lender's clock
 
 	Yield          bool // give the connection back afterwards
 	Keep           bool // the caller would like the whole result, to answer a repeat from it
+	Outlives       bool // the transaction that it begins does not end with its context
 	Pinning        bool // one SQLConn pin is this call's own, and nothing relies on it yet
 	WroteElsewhere bool // the lease's last write ran on another holder
 
@@ -117,7 +119,7 @@ func (h *Holder) attempt(c *Call, began time.Duration) error {
 		return err
 	}
 	h.startWork(c)
-	if err := h.switchKey(c); err != nil {
+	if err := h.switchTenant(c); err != nil {
 		return err
 	}
 	switch c.Op {

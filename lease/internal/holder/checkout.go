@@ -1,6 +1,7 @@
 package holder
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -127,10 +128,26 @@ func (h *Holder) release(early bool) {
 	h.env.Listener.Released(h, use)
 }
 
-// switchKey brings the connection to the call's tenant.
+// switchTenant brings the connection to the call's key and settings. A transaction keeps those that it began with.
+func (h *Holder) switchTenant(c *Call) error {
+	switch {
+	case c.Tx != nil:
+		return nil
+	case h.status.InTx && c.Settings != "" && c.Settings != h.Settings():
+		return scoping.ErrSettingsInTx
+	case h.status.InTx:
+		return h.switchKey(c)
+	case !h.Serves(c.Key): // a setup runs with no settings
+		if err := cmp.Or(h.Use(""), h.switchKey(c)); err != nil {
+			return err
+		}
+	}
+	return h.Use(c.Settings)
+}
+
 func (h *Holder) switchKey(c *Call) error {
 	switch {
-	case c.Tx != nil, h.Serves(c.Key), c.Key == "" && h.status.InTx:
+	case h.Serves(c.Key), c.Key == "" && h.status.InTx:
 		return nil
 	case h.status.InTx:
 		return scoping.ErrKeyInTx

@@ -30,15 +30,17 @@ const (
 
 // Tx is one level of a transaction: the outermost, or a savepoint. Goroutines may share it.
 type Tx struct {
-	ctx    context.Context
-	holder *Holder
-	parent *Tx
-	depth  int
-	opts   sql.TxOptions // of the outermost level
-	key    string
+	ctx      context.Context
+	holder   *Holder
+	parent   *Tx
+	depth    int
+	opts     sql.TxOptions // of the outermost level
+	key      string
+	settings pool.Settings
 
 	// Guarded by the holder's mu.
 	state txState
+	lost  bool
 	hooks []hook
 }
 
@@ -64,7 +66,10 @@ func CheckOptions(parent *Tx, opts sql.TxOptions) error {
 }
 
 func (h *Holder) begin(c *Call) error {
-	t := &Tx{ctx: c.Ctx, holder: h, parent: c.Tx, opts: c.Opts, key: c.Key}
+	t := &Tx{ctx: c.Ctx, holder: h, parent: c.Tx, opts: c.Opts, key: c.Key, settings: c.Settings}
+	if c.Outlives {
+		t.ctx = context.WithoutCancel(c.Ctx)
+	}
 	if t.parent != nil {
 		t.depth, t.opts = t.parent.depth+1, t.parent.opts
 	} else if h.status.InTx {
@@ -121,8 +126,10 @@ func (t *Tx) Enter(c *Call) error {
 			return errTxClosed
 		case c.Key != "" && c.Key != t.key:
 			return scoping.ErrKeyInTx
+		case c.Settings != "" && c.Settings != t.settings:
+			return scoping.ErrSettingsInTx
 		}
-		c.Key = t.key
+		c.Key, c.Settings = t.key, t.settings
 		return nil
 	})
 }
@@ -132,6 +139,13 @@ func (t *Tx) Finished() bool {
 	t.holder.mu.Lock()
 	defer t.holder.mu.Unlock()
 	return t.state != txOpen
+}
+
+// Lost reports whether the level ended with its connection, and nothing else that the lease relies on did.
+func (t *Tx) Lost() bool {
+	t.holder.mu.Lock()
+	defer t.holder.mu.Unlock()
+	return t.lost
 }
 
 // end finishes the level and all inside it.
@@ -144,7 +158,7 @@ func (t *Tx) end(c *Call) (err error) {
 	h.startWork(c)
 	c.Sent, c.Class, c.Published = true, pool.Boundary, commit && t.depth == 0 && !t.opts.ReadOnly
 	if commit {
-		err = t.commit()
+		err = t.commit(c.Ctx)
 	} else {
 		err = t.rollback(t.depth)
 	}
@@ -156,6 +170,7 @@ func (t *Tx) close(committed bool) {
 	h := t.holder
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	t.lost = h.status.Broken && h.marks == 0
 	for ; h.tx != t.parent; h.tx = h.tx.parent {
 		h.tx.state = txRolledBack
 	}
@@ -167,9 +182,9 @@ func (t *Tx) close(committed bool) {
 	}
 }
 
-func (t *Tx) commit() error {
+func (t *Tx) commit(ctx context.Context) error {
 	h := t.holder
-	err := t.ctx.Err()
+	err := ctx.Err()
 	switch {
 	case err != nil:
 	case h.status.Broken:
@@ -180,7 +195,7 @@ func (t *Tx) commit() error {
 		err = t.rollback(t.depth + 1) // a savepoint that nobody finished
 	}
 	if err == nil {
-		if err = h.Conn.Commit(t.ctx, t.depth); err != nil && h.Conn.Status().Unsent && t.ctx.Err() == nil {
+		if err = h.Conn.Commit(ctx, t.depth); err != nil && h.Conn.Status().Unsent && ctx.Err() == nil {
 			return errConnectionLost
 		}
 		if err == nil || t.depth == 0 {

@@ -71,7 +71,7 @@ func (h *Holder) queue(c *Call, place pool.Place) error {
 	}
 	h.Conn.(pool.WriteQueue).Assume(place)
 	h.startWork(c)
-	if err := h.switchKey(c); err != nil || c.Op == Begin {
+	if err := h.switchTenant(c); err != nil || c.Op == Begin {
 		return err
 	}
 	return h.classify(c)

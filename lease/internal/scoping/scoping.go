@@ -19,7 +19,10 @@ import (
 var (
 	// ErrKeyInTx is the error for a statement whose key is not its transaction's.
 	ErrKeyInTx = fmt.Errorf("%w by a transaction that began with another WithSetup key", dberrors.ErrLeaseOccupied)
-	errKeyHeld = fmt.Errorf("%w by connection state that a change of the WithSetup key would remove",
+	// ErrSettingsInTx is the same for settings.
+	ErrSettingsInTx = fmt.Errorf("%w by a transaction that began with other settings", dberrors.ErrLeaseOccupied)
+	errNoSettings   = errors.New("dblease: this context has settings from WithSettings, which only PostgreSQL supports")
+	errKeyHeld      = fmt.Errorf("%w by connection state that a change of the WithSetup key would remove",
 		dberrors.ErrLeaseOccupied)
 	errStateShared = errors.New("dblease: connection state cannot be set under TransactionPooling, where it would " +
 		"reach other clients. Use SET LOCAL, set_config(…, true) or pg_advisory_xact_lock inside InTx")
@@ -48,11 +51,31 @@ type Session struct {
 	Wrote bool
 
 	key        string
+	settings   pool.Settings
 	unfinished bool // a setup has begun, and has failed or panicked
 }
 
 // Serves reports whether the session is ready for a key.
 func (s *Session) Serves(key string) bool { return s.key == key && !s.unfinished }
+
+// Settings returns those with which the session's statements run.
+func (s *Session) Settings() pool.Settings { return s.settings }
+
+// Use makes later statements and transactions run with the settings. They travel with each one, so they need no reset.
+func (s *Session) Use(settings pool.Settings) error {
+	if settings == s.settings {
+		return nil
+	}
+	settler, ok := s.Conn.(pool.Settler)
+	if !ok {
+		return errNoSettings
+	}
+	err := settler.UseSettings(settings)
+	if err == nil {
+		s.settings = settings
+	}
+	return err
+}
 
 // New chooses the way for a pool.
 func New(info pool.Info, apply Apply) Scoping {

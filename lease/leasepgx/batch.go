@@ -1,0 +1,116 @@
+package leasepgx
+
+import (
+	"cmp"
+	"context"
+	"database/sql/driver"
+	"errors"
+	"io"
+	"regexp"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/dblease/dblease/internal/native"
+	"github.com/dblease/dblease/pool"
+)
+
+var (
+	errBatchOver = errors.New("dblease: the batch has no more results, or is closed")
+
+	beginsTx = regexp.MustCompile(`^begin\b`) // as Batch.BeginTx writes it
+	endsTx   = regexp.MustCompile(`(?i)^\s*(commit|end|rollback|abort)\b`)
+)
+
+// SendBatch is pgxpool.Pool's SendBatch. The whole batch has run, and its results are in memory, when it returns.
+func (s statements) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResults {
+	results := &batchResults{request: native.Batch{Batch: b}}
+	if b.Len() == 0 {
+		return results
+	}
+	// The core sees a script of the batch's texts, and so treats it as the worst of them.
+	var script []string
+	keepsTx := beginsTx.MatchString(b.QueuedQueries[0].SQL)
+	for _, q := range b.QueuedQueries {
+		if q.SQL = s.tx.resolve(q.SQL); len(script) == 0 || script[len(script)-1] != q.SQL {
+			script, keepsTx = append(script, q.SQL), keepsTx && !endsTx.MatchString(q.SQL)
+		}
+	}
+	if keepsTx {
+		if results.tx, results.failure = s.begin(ctx, pgx.TxOptions{}); results.failure != nil {
+			return results
+		}
+		s = results.tx.(*tx).statements
+	}
+	results.failure = s.exec(ctx, strings.Join(script, "\n;"), &results.request)
+	return results
+}
+
+// batchResults implements [pgx.BatchResults]. It belongs to one goroutine.
+type batchResults struct {
+	request native.Batch
+	tx      pgx.Tx
+	failure error // of the batch, which follows its results
+	next    int
+	closed  bool
+	err     error // the first that the caller has met
+}
+
+func (b *batchResults) Query() (pgx.Rows, error) {
+	switch results := b.request.Results; {
+	case b.err != nil:
+	case b.closed, b.next >= len(results) && b.failure == nil:
+		return &rows{closed: true, err: errBatchOver}, errBatchOver
+	// A write's outcome is known before its first row, so one that failed to commit hands out nothing.
+	case b.next >= len(results), b.failure != nil && len(results) == b.request.Len():
+		b.err = b.failure
+	default:
+		result := results[b.next]
+		b.next++
+		return &rows{source: &packedRows{result.Rows}, shape: result.Shape, tag: native.Tag{CommandTag: result.Tag}}, nil
+	}
+	return &rows{closed: true, err: b.err}, b.err
+}
+
+func (b *batchResults) Exec() (pgconn.CommandTag, error) {
+	r, err := b.Query()
+	r.Close()
+	return r.CommandTag(), err
+}
+
+func (b *batchResults) QueryRow() pgx.Row {
+	r, _ := b.Query() // the error comes with the rows
+	return (*row)(r.(*rows))
+}
+
+func (b *batchResults) Close() error {
+	for !b.closed && b.err == nil && b.next < b.request.Len() {
+		at := b.next
+		if fn := b.request.QueuedQueries[at].Fn; fn != nil {
+			b.err = cmp.Or(fn(b), b.err)
+		}
+		b.next = max(b.next, at+1)
+		if b.next > len(b.request.Results) {
+			break
+		}
+	}
+	b.closed, b.err = true, cmp.Or(b.err, b.failure)
+	return b.err
+}
+
+func (b *batchResults) Tx() pgx.Tx { return b.tx }
+
+// packedRows is a [bridge.Cursor] over rows that are in memory.
+type packedRows struct{ rows [][]byte }
+
+func (p *packedRows) Columns() *pool.Columns { return nil }
+func (p *packedRows) Close() error           { return nil }
+
+func (p *packedRows) Next(dest []driver.Value) error {
+	if len(p.rows) == 0 {
+		return io.EOF
+	}
+	dest[0], p.rows = p.rows[0], p.rows[1:]
+	return nil
+}

@@ -1,0 +1,78 @@
+// Package leasepgx gives a [lease.DB] on PostgreSQL the methods of pgxpool.Pool, with pgx's own types.
+//
+//	db, err := dblease.OpenEnv(ctx)
+//	pool, err := leasepgx.New(db)
+//	queries := store.New(pool) // from sqlc, for pgx/v5
+//
+// Its statements use the lease, the cache, the tenant and the InTx in their context, as those of the lease.DB do.
+package leasepgx
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/dblease/dblease/internal/dburl"
+	"github.com/dblease/dblease/internal/native"
+	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/lease/internal/bridge"
+)
+
+// DB stands where a *pgxpool.Pool stood. Goroutines may share it.
+type DB struct{ statements }
+
+// statements has the methods that a DB and a transaction share.
+type statements struct {
+	core bridge.Direct
+	tx   *tx // nil for a DB
+}
+
+// New fails unless db is on PostgreSQL. Closing db closes both.
+func New(db *lease.DB) (*DB, error) {
+	if backend := db.Info().Backend; backend != dburl.Postgres {
+		return nil, fmt.Errorf("dblease: leasepgx needs PostgreSQL, but DATABASE_URL is for %s", backend)
+	}
+	return &DB{statements{core: bridge.DirectOf(db.SQL())}}, nil
+}
+
+// Exec is pgxpool.Pool's Exec.
+func (s statements) Exec(ctx context.Context, sql string, arguments ...any) (pgconn.CommandTag, error) {
+	tag := new(native.Tag)
+	err := s.exec(ctx, s.tx.resolve(sql), append(slices.Clip(arguments), tag)...)
+	return tag.CommandTag, err
+}
+
+func (s statements) exec(ctx context.Context, sql string, args ...any) error {
+	return s.tx.explain(s.core.Exec(ctx, s.tx.held(), sql, args))
+}
+
+// Query is pgxpool.Pool's Query. The rows' Conn is nil, since their connection may have moved on.
+func (s statements) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
+	r := new(rows)
+	r.source, r.err = s.core.Query(ctx, s.tx.held(), s.tx.resolve(sql), append(slices.Clip(args), &r.tag))
+	if r.err = s.tx.explain(r.err); r.err != nil {
+		r.closed = true
+		return r, r.err
+	}
+	r.shape = r.source.Columns().Native.(*native.Shape)
+	return r, nil
+}
+
+// QueryRow is pgxpool.Pool's QueryRow.
+func (s statements) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
+	r, _ := s.Query(ctx, sql, args...) // the error comes with the rows
+	return (*row)(r.(*rows))
+}
+
+// CopyFrom is pgxpool.Pool's CopyFrom. rowSrc runs during the lease's turn, so it must not run statements on that lease.
+func (s statements) CopyFrom(ctx context.Context, tableName pgx.Identifier, columnNames []string, rowSrc pgx.CopyFromSource) (int64, error) {
+	request := &native.Copy{Table: tableName, Columns: columnNames, Source: rowSrc}
+	err := s.exec(ctx, "COPY "+tableName.Sanitize()+" FROM STDIN", request)
+	return request.Count, err
+}
+
+// Ping checks that the server answers.
+func (db *DB) Ping(ctx context.Context) error { return db.exec(ctx, "-- ping") }
