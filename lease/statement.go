@@ -98,6 +98,9 @@ func (c *call) makeCacheKey() (ok bool) {
 	c.cacheKey = reqcache.AppendText(reqcache.AppendText(c.cacheKey, c.Query), c.Key)
 	c.cacheKey = reqcache.AppendText(c.cacheKey, string(c.Settings))
 	for _, arg := range c.Args {
+		if blob, isBlob := arg.Value.([]byte); isBlob && len(blob) > c.db.cacheRoom() {
+			return false // before it is copied in vain
+		}
 		if c.cacheKey, ok = reqcache.AppendValue(reqcache.AppendText(c.cacheKey, arg.Name), arg.Value); !ok ||
 			c.db.args.Native && classify.ArgumentNamesClock(arg.Value) {
 			return false
@@ -105,6 +108,8 @@ func (c *call) makeCacheKey() (ok bool) {
 	}
 	return true
 }
+
+func (db *DB) cacheRoom() int { return cmp.Or(db.env.Cache.MaxBytes, 1<<20) }
 
 // enter finds the holder on which the call runs, and takes its turn.
 func (c *call) enter() (h *holder.Holder, err error) {
@@ -142,7 +147,7 @@ func (c *call) recallAgain() *values.Result {
 			}
 		}
 	}
-	c.stamp, c.Room = c.home.Stamp(c.Start), cmp.Or(c.db.env.Cache.MaxBytes, 1<<20)
+	c.stamp, c.Room = c.home.Stamp(c.Start), c.db.cacheRoom()
 	return c.recall()
 }
 

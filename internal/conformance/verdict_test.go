@@ -279,7 +279,7 @@ func TestAWarmStatementAsksNothingAndAnIdlePoolSendsNothing(t *testing.T) {
 	work()
 	require.LessOrEqual(t, proxy.Trips(work), 4)
 	sent := len(proxy.Sent())
-	<-time.After(1200 * time.Millisecond) // long enough for a look to be due
+	<-time.After(2 * time.Second) // long enough for a look to be due
 	require.Len(t, proxy.Sent(), sent)
 }
 

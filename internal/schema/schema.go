@@ -11,9 +11,12 @@ import (
 	"github.com/dblease/dblease/pool"
 )
 
+// One connection looks again after 100 times what the last look took, within these bounds. If that has not finished a
+// moment later, every connection looks, rather than rely on it.
 const (
-	lookAfter = time.Second             // one connection looks again
-	trustFor  = 1500 * time.Millisecond // every connection does, rather than rely on that one
+	shortestGap, longestGap = time.Second, 1800 * time.Millisecond
+	moment                  = 150 * time.Millisecond
+	trustFor                = longestGap + moment
 )
 
 // Version is the schema between two changes, with what a backend has learnt of it.
@@ -30,6 +33,7 @@ type Watch[K any] struct {
 	altering atomic.Int32 // connections that have sent DDL which they have not yet announced
 	// Times since epoch: the start of the last look that finished, of the last that began, and the last Doubt.
 	looked, looking, doubted atomic.Int64
+	cost                     atomic.Int64 // of the last look
 }
 
 // NewWatch returns a watch that calls init for each new version.
@@ -61,15 +65,19 @@ func (w *Watch[K]) Due() (now time.Duration, due bool) {
 	if w.doubted.Load() > w.looked.Load() {
 		return now, true
 	}
-	if age < lookAfter {
+	gap := min(max(100*time.Duration(w.cost.Load()), shortestGap), longestGap)
+	if age < gap {
 		return now, false
 	}
 	began := w.looking.Load()
-	return now, age >= trustFor || now-time.Duration(began) >= lookAfter && w.looking.CompareAndSwap(began, int64(now))
+	return now, age >= gap+moment || now-time.Duration(began) >= gap && w.looking.CompareAndSwap(began, int64(now))
 }
 
 // Looked records a look that began at the given time.
-func (w *Watch[K]) Looked(began time.Duration) { w.looked.Store(int64(began)) }
+func (w *Watch[K]) Looked(began time.Duration) {
+	w.cost.Store(int64(time.Since(w.epoch) - began))
+	w.looked.Store(int64(began))
+}
 
 // mostTables bounds a set. A larger one stands for all tables.
 const mostTables = 256
@@ -108,7 +116,7 @@ func (c *Changes[K]) Take(w *Watch[K], inTx bool) pool.Tables {
 		c.tables, c.since = tables[:0], nil
 	}
 	age := time.Since(w.epoch) - time.Duration(w.looked.Load())
-	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || age > 2*lookAfter) {
+	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || age > trustFor) {
 		return pool.AllTables()
 	}
 	return tables

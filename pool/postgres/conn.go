@@ -117,7 +117,9 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) (err error) {
 	err = fn(c.pgx)
 	c.noteReadOnly()
 	c.changes.Add(c.pool.schema.Current(), pool.AllTables())
-	c.changes.MayHaveAltered(c.pool.schema, c.inTx())
+	if c.session.cancels.wire.altered.Swap(false) {
+		c.changes.MayHaveAltered(c.pool.schema, c.inTx())
+	}
 	c.murky = true
 	if c.pgx.PgConn().IsBusy() { // fn left rows open
 		_ = c.pgx.Close(ctx)

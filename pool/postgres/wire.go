@@ -3,6 +3,7 @@ package postgres
 import (
 	"bytes"
 	"io"
+	"slices"
 	"sync/atomic"
 
 	"github.com/jackc/pgx/v5"
@@ -11,12 +12,14 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 )
 
-// wire watches a connection's traffic during Raw, to tell a wait for a notification from a wait for a statement.
+// wire watches a connection's traffic during Raw, to tell a wait for a notification from a wait for a statement, and to
+// notice DDL.
 type wire struct {
 	io.Reader
 	io.Writer
 	watched atomic.Bool
 	owed    atomic.Bool // something has been sent since the server last said that it was ready
+	altered atomic.Bool // the server has reported a command that may change the schema
 }
 
 func (w *wire) Write(p []byte) (int, error) {
@@ -30,6 +33,11 @@ func (w *wire) Read(p []byte) (int, error) {
 	n, err := w.Reader.Read(p)
 	if w.watched.Load() && bytes.Contains(p[:n], []byte("Z\x00\x00\x00\x05")) { // ReadyForQuery
 		w.owed.Store(false)
+	}
+	if w.watched.Load() && slices.ContainsFunc([]string{"CREATE ", "ALTER ", "DROP ", "DO\x00", "CALL\x00"}, func(tag string) bool {
+		return bytes.Contains(p[:n], []byte(tag))
+	}) {
+		w.altered.Store(true)
 	}
 	return n, err
 }

@@ -3,6 +3,9 @@ package sqlite
 import (
 	"database/sql/driver"
 	"slices"
+	"strings"
+
+	"github.com/dblease/dblease/internal/sqltext"
 )
 
 // This file reads the programs into which SQLite compiles statements.
@@ -65,6 +68,24 @@ func locksMain(i instruction) bool {
 		return i.p2 != passive
 	}
 	return i.op == "SqlExec"
+}
+
+// examineOrGuess spares code that puts its values in the text an EXPLAIN for each. A statement is taken to be as steady as
+// the last one that differed only in those.
+func (c *conn) examineOrGuess(s *statement, args []driver.NamedValue) {
+	form := sqltext.SQLite.Mask(s.query)
+	if form == c.lastForm.text {
+		s.examined, s.steady = true, c.lastForm.steady
+		return
+	}
+	if c.examine(s, args); !strings.HasSuffix(form, "…") && !strings.Contains(sqltext.FoldASCII(form), "limit") {
+		c.lastForm = lastForm{form, s.steady}
+	}
+}
+
+type lastForm struct {
+	text   string
+	steady bool
 }
 
 // examine finds out how a read runs.

@@ -86,8 +86,8 @@ func (r *rows) Ready(examine bool) bool {
 		return true
 	case s.Script, r.read > 1 && r.read&(r.read-1) == 0: // never more than twice the rows that were asked for
 		return false
-	case examine && !s.examined:
-		r.conn.examine(s, r.args)
+	case examine && !s.examined && s.compiled != nil:
+		r.conn.examineOrGuess(s, r.args)
 	}
 	return s.steady
 }

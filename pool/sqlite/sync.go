@@ -34,6 +34,7 @@ var errReplaced = errors.New("the database or its -wal file has been deleted or 
 // the process's POSIX locks on it.
 type walSync struct {
 	flush  func(*os.File) error
+	owing  atomic.Int32 // connections that have committed, and not yet seen their sync
 	failed atomic.Pointer[error]
 
 	mu               sync.Mutex // guards the fields below; not held during a flush

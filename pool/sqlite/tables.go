@@ -24,10 +24,11 @@ type cookie struct{ atomic.Int64 }
 
 // sight is what a connection knows of the schema.
 type sight struct {
-	version *schema.Version[cookie]
-	tables  map[tableName]table // nil until it is needed
-	joins   bool                // a view may join by USING or NATURAL
-	changes schema.Changes[cookie]
+	version  *schema.Version[cookie]
+	tables   map[tableName]table // nil until it is needed
+	joins    bool                // a view may join by USING or NATURAL
+	lastForm lastForm
+	changes  schema.Changes[cookie]
 }
 
 type tableName struct{ database, name string }
@@ -107,7 +108,7 @@ func (c *conn) keepUp() {
 	}
 	if current := watch.Current(); c.version != current {
 		c.kept.Purge()
-		c.version, c.tables, c.last = current, nil, nil
+		c.version, c.tables, c.last, c.lastForm = current, nil, nil, lastForm{}
 		if !c.inTx && c.confirm(current) {
 			c.value("SELECT 1 FROM sqlite_schema LIMIT 1") // SQLite reads the new schema only when a statement runs
 		} else if !c.inTx {

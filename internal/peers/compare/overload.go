@@ -109,9 +109,13 @@ func (s *suite) overload() {
 	defer func() { check(errors.Join(db.Close(), hasty.Close(), std.Close())); conns.Close() }()
 	ours := sqlService("dblease", db)
 	native := service{"pgxpool", unleased, func(ctx context.Context, query string) error { _, err := conns.Exec(ctx, query); return err }}
-	capacity, _ := (&suite{slice: 2 * time.Second}).measure(entrant{clients: 2 * poolSize, work: func(ctx context.Context, _ int) error {
-		return native.fourStatements(ctx, new(outcome))
-	}})
+	capacity := 0.0
+	for _, service := range []service{native, ours, native, ours} { // the best closed loop, once the pools are warm
+		rate, _ := (&suite{slice: time.Second}).measure(entrant{clients: 2 * poolSize, work: func(ctx context.Context, _ int) error {
+			return service.fourStatements(ctx, new(outcome))
+		}})
+		capacity = max(capacity, rate)
+	}
 	fmt.Printf("\nOverload: capacity is %.0f requests a second\n", capacity)
 	for _, times := range []float64{2, 10} {
 		for _, service := range []service{ours, sqlService("sqlx", std), native} {

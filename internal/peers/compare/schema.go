@@ -48,7 +48,7 @@ func (s *suite) tables() {
 		}
 		looks := make([]float64, 3)
 		for i := range looks {
-			time.Sleep(1050 * time.Millisecond)
+			time.Sleep(1850 * time.Millisecond)
 			start := time.Now()
 			check(db.Ping())
 			looks[i] = time.Since(start).Seconds()

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	dberrors "github.com/dblease/dblease/errors"
@@ -35,10 +36,11 @@ type Stream struct {
 	whole   *values.Result // those rows, while the call would like to keep them and they are few
 	onEnded func(out Outcome, whole *values.Result, err error)
 
+	finished atomic.Bool // the last chunk has been queued or handed out
+
 	mu       sync.Mutex       // guards the fields below
 	chunks   []*values.Result // read from the connection, and not yet by the reader
 	buffered int
-	finished bool // the last chunk has been queued
 }
 
 func (h *Holder) startStream(c *Call, src pool.Rows) {
@@ -82,14 +84,15 @@ func (s *Stream) Next(spent *values.Result) *values.Result {
 	if r := s.pop(); r != nil {
 		return r
 	}
-	s.advance(func(r *values.Result) {
+	*spent = values.Result{Values: spent.Values[:0]}
+	s.fill(spent, func(r *values.Result) {
 		if r.Fill(s.src, 1); s.wanted && !r.Done {
-			r.Values = append(spent.Values[:0], r.Values...)
 			r.Fill(s.src, values.ReadAhead)
 		}
 		r.FillAhead(s.src, false)
 	})
-	return s.pop()
+	s.finished.Store(spent.Done)
+	return spent
 }
 
 func (s *Stream) pop() *values.Result {
@@ -105,8 +108,17 @@ func (s *Stream) pop() *values.Result {
 
 // advance lets read fill one chunk, and queues it. The caller has the turn.
 func (s *Stream) advance(read func(*values.Result)) {
-	h, c, r := s.holder, &s.call, &values.Result{Columns: s.src.Columns()}
-	c.Start = h.now()
+	r := new(values.Result)
+	s.fill(r, read)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.chunks, s.buffered = append(s.chunks, r), s.buffered+r.Size
+	s.finished.Store(r.Done)
+}
+
+func (s *Stream) fill(r *values.Result, read func(*values.Result)) {
+	h, c := s.holder, &s.call
+	r.Columns, c.Start = s.src.Columns(), h.now()
 	h.startWork(c)
 	read(r)
 	if s.add(r); r.Done {
@@ -120,17 +132,11 @@ func (s *Stream) advance(read func(*values.Result)) {
 	if h.stopWork(c); r.Done {
 		s.onEnded(c.Outcome, s.whole, r.Failure())
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.chunks, s.buffered, s.finished = append(s.chunks, r), s.buffered+r.Size, r.Done
 }
 
 // Close abandons the rest of the stream. With patient, it waits a while to hear of a failure there.
 func (s *Stream) Close(patient bool) error {
-	s.mu.Lock()
-	finished := s.finished
-	s.mu.Unlock()
-	if h := s.holder; !finished && h.take(context.Background()) == nil {
+	if h := s.holder; !s.finished.Load() && h.take(context.Background()) == nil {
 		defer h.Leave()
 		if h.stream == s {
 			deadline := h.now() + skipLimit
