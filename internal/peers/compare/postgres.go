@@ -8,6 +8,7 @@ import (
 	_ "github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease/leasepgx"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -24,14 +25,15 @@ func (s *suite) postgres() {
 	defer std.Close()
 	db.MustExec(fill + "; ANALYZE")
 	ours, stdlib := sqlxStore(db), sqlxStore(std)
-	native := store{point: func(ctx context.Context, n int) error {
-		var it item
-		return conns.QueryRow(ctx, pointSQL, n%tableRows).Scan(&it.ID, &it.Name, &it.Email, &it.Score)
-	}}
+	native, ourNative := pgxStore(conns), pgxStore(must(leasepgx.New(db)))
 	s.row("PostgreSQL point read", entrant{name: "dblease", work: leased(db, ours.point)},
 		entrant{name: "pgxpool", work: native.point}, entrant{name: "sqlx over stdlib", work: stdlib.point})
 	s.row("PostgreSQL page", entrant{name: "dblease", work: ours.page(0, db.Middleware)},
 		entrant{name: "pgxpool", work: native.page(0, nil)}, entrant{name: "sqlx over stdlib", work: stdlib.page(0, nil)})
 	s.row("PostgreSQL bridge", entrant{name: "dblease", work: leased(db, scanRow(db.DB))},
 		entrant{name: "sqlx over stdlib", work: scanRow(std)})
+	s.row("PostgreSQL leasepgx point read", entrant{name: "leasepgx", work: leased(db, ourNative.point)}, entrant{name: "pgxpool", work: native.point})
+	s.row("PostgreSQL leasepgx page", entrant{name: "leasepgx", work: ourNative.page(0, db.Middleware)},
+		entrant{name: "pgxpool", work: native.page(0, nil)})
+	s.trips(server.URL())
 }
