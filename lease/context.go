@@ -18,11 +18,12 @@ type scope struct {
 	lease   *unit.Lease
 	tx      *holder.Tx // the innermost InTx
 	request bool       // made by Middleware
+	safe    bool       // for a GET or HEAD request
 }
 
 // modes are inherited by inner scopes.
 type modes struct {
-	cached, uncached, streaming, parallel bool
+	cached, uncached, streaming, parallel, primary, replica bool
 }
 
 type scopeKey struct{}
@@ -62,11 +63,12 @@ func (db *DB) join(ctx context.Context, name string, request bool) *scope {
 
 // route is where a context sends a DB's statements.
 type route struct {
-	home      *unit.Lease // nil if there is none
-	tx        *holder.Tx
-	cache     bool
-	streaming bool
-	parallel  bool
+	home             *unit.Lease // nil if there is none
+	tx               *holder.Tx
+	cache            bool
+	streaming        bool
+	parallel         bool
+	primary, replica bool // a replica must not answer; one may
 }
 
 func (db *DB) route(ctx context.Context) route {
@@ -78,13 +80,17 @@ func (s *scope) route(db *DB) route {
 	for at := s; at != nil; at = at.outer {
 		if at.db == db {
 			cache := (at.request || s.cached) && !s.uncached && !s.streaming && at.tx == nil && !db.env.Cache.Disabled
-			return route{home: at.lease, tx: at.tx, cache: cache, streaming: s.streaming, parallel: s.parallel}
+			primary := db.replicas != nil && (s.primary || s.uncached)
+			return route{
+				home: at.lease, tx: at.tx, cache: cache, streaming: s.streaming, parallel: s.parallel,
+				primary: primary, replica: (at.safe || s.replica) && !primary && at.tx == nil,
+			}
 		}
 	}
 	return route{}
 }
 
-// Uncached returns a context whose reads go to the database. Its writes still invalidate.
+// Uncached returns a context whose reads go to the database, and never to a replica. Its writes still invalidate.
 func Uncached(ctx context.Context) context.Context {
 	s := within(ctx)
 	s.cached, s.uncached = false, true
@@ -103,7 +109,7 @@ func Cached(ctx context.Context) context.Context {
 func Streaming(ctx context.Context) context.Context {
 	s := within(ctx)
 	s.streaming = true
-	s.eachLease(func(l *unit.Lease) { l.Main().KeepYielding() })
+	s.eachLease((*unit.Lease).KeepYielding)
 	return &s
 }
 
@@ -116,6 +122,21 @@ func Streaming(ctx context.Context) context.Context {
 func Parallel(ctx context.Context) context.Context {
 	s := within(ctx)
 	s.parallel = true
+	return &s
+}
+
+// Primary returns a context whose reads are never answered by a replica. The lease then stays on the primary.
+func Primary(ctx context.Context) context.Context {
+	s := within(ctx)
+	s.primary = true
+	return &s
+}
+
+// Replica returns a context in which a lease from Run, or of a request that is not GET or HEAD, may read from a replica.
+// It does not outrank [Primary], or the cookie of a client that has just written.
+func Replica(ctx context.Context) context.Context {
+	s := within(ctx)
+	s.replica = true
 	return &s
 }
 

@@ -50,6 +50,7 @@ type DB struct {
 	warnings  Warnings
 	observers []func(context.Context, Event)
 	lender    *lender.Lender
+	replicas  []*replica
 	env       unit.Env
 	counters  []counter // one for each slot
 
@@ -73,7 +74,8 @@ func WithLogger(logger *slog.Logger) Option { return func(db *DB) { db.logger = 
 
 // New wraps a pool, which the DB then owns.
 func New(p pool.Pool, opts ...Option) *DB {
-	db := &DB{pool: p, info: p.Info(), lender: lender.New(p, time.Now())}
+	epoch := time.Now()
+	db := &DB{pool: p, info: p.Info(), lender: lender.New(p, epoch)}
 	db.args.Native, db.counters = db.info.NativeArgs, make([]counter, db.info.Config.Size)
 	db.calls.New = func() any { return new(call) }
 	for _, opt := range opts {
@@ -84,6 +86,7 @@ func New(p pool.Pool, opts ...Option) *DB {
 		Lender: db.lender, Scoping: scoping.New(db.info, db.setUp), Listener: listener{db}, Mask: db.info.Mask,
 		LongHold: db.warnings.LongHold,
 	}
+	db.addReplicas(epoch)
 	db.sql = bridge.Open(core{db})
 	db.DB = sqlx.NewDb(db.sql, db.info.DriverName)
 	return db
@@ -101,6 +104,9 @@ func (db *DB) Info() pool.Info { return db.pool.Info() }
 func (db *DB) Shutdown(ctx context.Context) error {
 	db.closing.Store(true)
 	db.lender.Close()
+	for _, r := range db.replicas {
+		r.env.Lender.Close()
+	}
 	err := db.pool.Close(ctx)
 	if err != nil {
 		err = fmt.Errorf("dblease: shutting down with connections still held by %v: %w", db.Holders(), err)

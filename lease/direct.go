@@ -42,7 +42,11 @@ func (db *DB) GetContext(ctx context.Context, dest any, query string, args ...an
 // SelectContext is [sqlx.DB.SelectContext], on the lease in ctx.
 func (db *DB) SelectContext(ctx context.Context, dest any, query string, args ...any) error {
 	if c := db.direct(ctx, holder.All, query, args); c != nil {
-		return c.selectInto(dest)
+		again, err := c.selectInto(dest)
+		if again {
+			return db.SelectContext(Primary(ctx), dest, query, args...)
+		}
+		return err
 	}
 	return db.DB.SelectContext(ctx, dest, query, args...)
 }
@@ -63,21 +67,22 @@ func (db *DB) direct(ctx context.Context, op holder.Op, query string, args []any
 	return c
 }
 
-// selectInto runs the query, and scans a large result chunk by chunk, so that it is not in memory twice.
-func (c *call) selectInto(dest any) error {
+// selectInto runs the query, and scans a large result chunk by chunk, so that it is not in memory twice. It reports
+// whether a replica failed midway, so that the primary must answer instead.
+func (c *call) selectInto(dest any) (again bool, err error) {
 	defer c.recycle()
 	if home := c.home; home != nil && home.Ref() { // as with any running statement, the lease's end waits for this one
 		defer home.Unref()
 	}
 	r, err := c.run()
 	if err != nil {
-		return err
+		return false, err
 	}
 	if c.Stream != nil {
 		defer c.Stream.Close(false) // only after a failure that matters more
 	}
 	if err = c.db.scan(r, dest, (*scan.Plans).Select, (*sqlx.DB).SelectContext); err != nil || r.Done {
-		return err
+		return false, err
 	}
 	all := reflect.ValueOf(dest).Elem()
 	for part := reflect.New(all.Type()); err == nil && !r.Done; {
@@ -86,7 +91,7 @@ func (c *call) selectInto(dest any) error {
 		err = c.db.scan(r, part.Interface(), (*scan.Plans).Select, (*sqlx.DB).SelectContext)
 		all.Set(reflect.AppendSlice(all, part.Elem()))
 	}
-	return err
+	return c.replica != nil && r.Failure() != nil, err
 }
 
 // scan puts rows into dest. That happens outside the lease's turn, since a Scanner may run statements of its own.

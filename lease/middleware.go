@@ -14,6 +14,9 @@ func (db *DB) Middleware(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s := db.join(r.Context(), "", true)
 		defer s.lease.Unref()
+		if db.replicas != nil {
+			db.stick(w, r, s)
+		}
 		inner := r.WithContext(s)
 		s.lease.Follow(inner)
 		defer func() {

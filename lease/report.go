@@ -53,6 +53,10 @@ func (c *call) report(err error) {
 	switch {
 	case c.Op.IsStatement():
 		db.counters[c.ran.Slot()].statements.Add(1)
+		if c.replica != nil {
+			c.replica.reads.Add(1)
+			e.Replica = c.replica.Name()
+		}
 		if limit := db.warnings.Repeats; limit > 0 && c.home != nil && c.home.Repeat(c.Query) == limit {
 			db.warn("dblease: a lease keeps sending one statement; fetch its rows together (N+1 queries)",
 				"lease", c.home.Name(), "times", limit, "sql", db.info.Mask(c.Query))

@@ -40,6 +40,7 @@ func (db *DB) Acquire(ctx context.Context, name string) (context.Context, *Lease
 		}
 	}()
 	s.lease.Refresh()
+	s.lease.Settle()
 	if err := held.pinned.Connect(ctx); err != nil {
 		return ctx, nil, err
 	}
@@ -63,5 +64,5 @@ func (l *Lease) Release() {
 // work that needs no database.
 func (db *DB) Yield(ctx context.Context) bool {
 	l := db.route(ctx).home
-	return l != nil && l.Main().Yield(ctx)
+	return l != nil && l.Yield(ctx)
 }

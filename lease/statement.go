@@ -17,13 +17,16 @@ import (
 // call is one use of the database, on its way through the core. It belongs to one goroutine.
 type call struct {
 	holder.Call
-	db      *DB
-	home    *unit.Lease // nil if it has no lease
-	oneConn bool        // a spare will not do
-	ran     *holder.Holder
+	db         *DB
+	home       *unit.Lease // nil if it has no lease
+	oneConn    bool        // a spare will not do
+	ran        *holder.Holder
+	mayReplica bool     // its context lets a replica answer
+	replica    *replica // that has
 
 	// For a read that may be cached, which Keep says.
 	cacheKey []byte
+	keyed    bool
 	stamp    unit.Stamp
 	land     func() // see unit.Lease.Lead
 
@@ -38,6 +41,11 @@ func (c *call) run() (*values.Result, error) {
 	}
 	if hit := c.recall(); hit != nil { // the cache
 		return hit, nil
+	}
+	if c.db.replicas != nil {
+		if r, answered := c.tryReplicas(); answered {
+			return r, nil
+		}
 	}
 	r, err := c.send()
 	if err == holder.ErrOccupied { // it went to a free connection, and turned out to need the lease's own
@@ -82,7 +90,7 @@ func (c *call) open() (err error) {
 
 // recall answers a read from the lease's cache, if it can.
 func (c *call) recall() *values.Result {
-	if c.Keep = c.Keep && (len(c.cacheKey) > 0 || c.makeCacheKey()); !c.Keep {
+	if c.Keep = c.Keep && (c.keyed || c.makeCacheKey()); !c.Keep {
 		return nil
 	}
 	hit := c.home.Recall(c.cacheKey, c.Start, c.Op == holder.First)
@@ -95,6 +103,7 @@ func (c *call) recall() *values.Result {
 
 // makeCacheKey reports false if the arguments cannot be keyed exactly.
 func (c *call) makeCacheKey() (ok bool) {
+	c.keyed = true
 	c.cacheKey = reqcache.AppendText(reqcache.AppendText(c.cacheKey, c.Query), c.Key)
 	c.cacheKey = reqcache.AppendText(c.cacheKey, string(c.Settings))
 	for _, arg := range c.Args {
@@ -140,10 +149,11 @@ func (c *call) recallAgain() *values.Result {
 	}
 	if c.ran != c.home.Main() {
 		if c.land = c.home.Lead(c.Ctx, c.cacheKey); c.land != nil {
-			c.Classified = func() {
+			c.Vet = func(pool.Conn) error {
 				if c.Class != 0 { // its result will not be shared, so nobody need wait for it
 					c.land()
 				}
+				return nil
 			}
 		}
 	}
@@ -173,7 +183,7 @@ func (c *call) record(r *values.Result, err error) {
 	if s := c.Stream; s != nil {
 		later := &call{
 			Call: holder.Call{Op: c.Op, Ctx: c.Ctx, Query: c.Query, Keep: c.Keep},
-			db:   c.db, home: c.home, ran: c.ran, cacheKey: slices.Clone(c.cacheKey), stamp: c.stamp,
+			db:   c.db, home: c.home, ran: c.ran, replica: c.replica, cacheKey: slices.Clone(c.cacheKey), stamp: c.stamp,
 		}
 		s.Follow(&c.Call, func(out holder.Outcome, whole *values.Result, err error) {
 			later.Outcome = out
@@ -201,6 +211,9 @@ func (db *DB) newCall(ctx context.Context, r route, op holder.Op, query string) 
 	c := db.calls.Get().(*call)
 	c.db, c.home, c.Op, c.Ctx, c.Tx, c.Query = db, r.home, op, ctx, r.tx, query
 	c.Yield, c.Keep = r.streaming, r.cache && op >= holder.First && op <= holder.Rows
+	if c.mayReplica = r.replica && op >= holder.First && op <= holder.Rows; r.primary {
+		c.cacheKey = append(c.cacheKey, 0, 0) // apart from what a replica has answered
+	}
 	c.Parallel = r.parallel && r.tx == nil && op <= holder.Rows
 	return c
 }

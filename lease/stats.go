@@ -23,11 +23,12 @@ type counter struct {
 // Stats is a snapshot of a DB. The fields that it adds to the pool's are totals since New.
 type Stats struct {
 	pool.Stats
-	Statements uint64        // sent to the database
-	CacheHits  uint64        // answered from a cache instead
-	HeldTime   time.Duration // for which connections were checked out, counted as each comes back
-	IdleTime   time.Duration // the part of that in which they ran no statement
-	PinnedTime time.Duration // the part of IdleTime in which they could not have left early
+	Statements   uint64        // sent to the database
+	CacheHits    uint64        // answered from a cache instead
+	ReplicaReads uint64        // the Statements that a replica answered
+	HeldTime     time.Duration // for which connections were checked out, counted as each comes back
+	IdleTime     time.Duration // the part of that in which they ran no statement
+	PinnedTime   time.Duration // the part of IdleTime in which they could not have left early
 }
 
 // Totals is what one lease has done so far.
@@ -82,6 +83,9 @@ func (db *DB) LeaseStats() Stats {
 		stats.IdleTime += time.Duration(s.idle.Load())
 		stats.PinnedTime += time.Duration(s.pinned.Load())
 	}
+	for _, r := range db.replicas {
+		stats.ReplicaReads += r.reads.Load()
+	}
 	return stats
 }
 
@@ -95,4 +99,11 @@ func (db *DB) Stats() sql.DBStats {
 }
 
 // Holders lists the leases that hold a connection, longest held first.
-func (db *DB) Holders() []dberrors.Holder { return db.lender.Holders(nil) }
+func (db *DB) Holders() []dberrors.Holder {
+	holders := db.lender.Holders(nil)
+	for _, r := range db.replicas {
+		holders = append(holders, r.env.Lender.Holders(nil)...)
+	}
+	slices.SortStableFunc(holders, func(a, b dberrors.Holder) int { return cmp.Compare(b.Held, a.Held) })
+	return holders
+}

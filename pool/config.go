@@ -45,6 +45,11 @@ type Config struct {
 	// ReadOnlyFunctions names SQL functions that change nothing, however they are declared. A statement that calls one
 	// is not cached, but it does not pin its connection or outdate any cache. Write each as in SQL: name or schema.name.
 	ReadOnlyFunctions []string
+	// Replicas holds the URLs of PostgreSQL's streaming standbys, each of which gets Size connections
+	// (DATABASE_POOL_REPLICAS, separated by white space).
+	Replicas []string
+	// ReplicaLag is how far behind a replica may be and still answer (DATABASE_POOL_REPLICA_LAG_MS, 1 s).
+	ReplicaLag time.Duration
 }
 
 // ConfigFromEnv reads the DATABASE_* variables. Those that are unset leave their fields zero, and a timeout of 0 means
@@ -65,6 +70,10 @@ func ConfigFromEnv() (Config, error) {
 		Timeout:     millis("DATABASE_POOL_TIMEOUT_MS", -1),
 		BusyTimeout: millis("DATABASE_BUSY_TIMEOUT_MS", -1),
 		ReclaimIdle: millis("DATABASE_POOL_RECLAIM_MS", 0),
+		ReplicaLag:  millis("DATABASE_POOL_REPLICA_LAG_MS", -1),
+	}
+	if replicas := strings.Fields(os.Getenv("DATABASE_POOL_REPLICAS")); len(replicas) > 0 {
+		cfg.Replicas = replicas
 	}
 	return cfg, err
 }
@@ -82,6 +91,8 @@ func (c Config) Resolve() (Config, error) {
 	case c.ReclaimIdle < 0:
 		return c, fmt.Errorf("dblease: DATABASE_POOL_RECLAIM_MS (Config.ReclaimIdle) is %v; want 0 (off) or more",
 			c.ReclaimIdle)
+	case c.ReplicaLag != 0 && c.ReplicaLag < time.Millisecond:
+		return c, errors.New("dblease: DATABASE_POOL_REPLICA_LAG_MS (Config.ReplicaLag) is too small; want 1 ms or more")
 	case c.Shards < 0:
 		return c, fmt.Errorf("dblease: Config.Shards is %d; want 0 (the default) or more", c.Shards)
 	}
@@ -92,6 +103,7 @@ func (c Config) Resolve() (Config, error) {
 		}
 	}
 	c.ReadOnlyFunctions = slices.Clone(c.ReadOnlyFunctions)
+	c.Replicas, c.ReplicaLag = slices.Clone(c.Replicas), cmp.Or(c.ReplicaLag, time.Second)
 	c.Timeout = cmp.Or(c.Timeout, defaultTimeout)
 	c.BusyTimeout = cmp.Or(c.BusyTimeout, defaultTimeout)
 	c.Shards = min(c.Size, cmp.Or(c.Shards, max(1, min(c.Size/2, runtime.GOMAXPROCS(0)))))

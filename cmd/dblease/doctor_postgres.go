@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -30,12 +32,20 @@ func (c *checkup) postgres(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	db := lease.New(p)
+	db := lease.New(p, lease.WithLogger(slog.New(slog.DiscardHandler))) // the advice says the same
 	defer db.Close()
 	c.cfg = db.Info().Config
 	c.fact("TransactionPooling", fmt.Sprint(c.cfg.TransactionPooling))
 	if err := c.roundTrip(ctx, db); err != nil {
 		return err
+	}
+	for _, r := range db.Replicas() {
+		if r.Problem == "" {
+			c.fact("replica "+r.Name, fmt.Sprint("usable, behind by at most ", r.Lag.Round(time.Millisecond)))
+		} else {
+			c.fact("replica "+r.Name, "not usable")
+			c.advise("The replica %s would answer no reads, because %s.", r.Name, r.Problem)
+		}
 	}
 	var serving uint32
 	if err := db.GetContext(ctx, &serving, "SELECT pg_backend_pid()"); err != nil {

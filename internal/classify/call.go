@@ -31,6 +31,7 @@ func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
 			if args.At(0).Kind == sqltext.String && strings.Contains(args[0].Text, ".") {
 				return 0 // a custom setting, which only the lease's own statements or its tenant can change
 			}
+			c.OfServer = true
 			return pool.Volatile
 		case special:
 			c.wrote, c.lasting = c.wrote || class.Has(pool.Write), c.lasting || class.Has(pool.Write)
@@ -48,7 +49,7 @@ func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
 func builtIn(name sqltext.Name) bool { return name.Schema == "" || name.Schema == "pg_catalog" }
 
 func (c *classifier) lastWrite() pool.Class {
-	if c.wrote {
+	if c.OfServer = true; c.wrote {
 		return pool.Volatile
 	}
 	return pool.Volatile | pool.LastWrite

@@ -14,15 +14,16 @@ import (
 
 // Verdict is what the text of a statement or script shows.
 type Verdict struct {
-	Class   pool.Class
-	Uses    []Use  // on PostgreSQL, the names that the engine must explain
-	First   string // the first statement, without its semicolon
-	Script  bool   // there is more than one statement
-	Data    bool   // the first statement reads or writes rows, so it is worth keeping compiled
-	Queries bool   // the first statement is or holds a query, so it takes a transaction's snapshot
-	Opaque  bool   // it writes, and not only to the tables that it names as targets
-	Foreign bool   // some statement starts with a word that is not known here
-	Pragma  bool   // the first statement is a PRAGMA, which may act as soon as it is compiled
+	Class    pool.Class
+	Uses     []Use  // on PostgreSQL, the names that the engine must explain
+	First    string // the first statement, without its semicolon
+	Script   bool   // there is more than one statement
+	Data     bool   // the first statement reads or writes rows, so it is worth keeping compiled
+	Queries  bool   // the first statement is or holds a query, so it takes a transaction's snapshot
+	Opaque   bool   // it writes, and not only to the tables that it names as targets
+	OfServer bool   // it asks about the server or the session, so a standby would answer differently
+	Foreign  bool   // some statement starts with a word that is not known here
+	Pragma   bool   // the first statement is a PRAGMA, which may act as soon as it is compiled
 
 	Schema bool // changes the schema for every connection
 	// Alters lists the tables of a statement that changes the schema of those alone. They may prove to be temporary.
@@ -94,7 +95,7 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 		class := c.statement(s.Tokens)
 		if count++; count == 1 {
 			c.First = s.Text
-			c.Data = s.Tokens[0].Is("select", "with", "values", "insert", "update", "delete", "replace")
+			c.Data = s.Tokens[0].Is("select", "with", "values", "table", "(", "insert", "update", "delete", "replace")
 			c.Pragma = s.Tokens[:min(len(s.Tokens), 4)].Index("pragma") >= 0
 		}
 		needsLease = needsLease || class.Has(pool.NeedsLease)

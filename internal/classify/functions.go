@@ -98,3 +98,14 @@ func harmless(name string) bool {
 	}
 	return strings.HasPrefix(name, "pg_stat_get_")
 }
+
+// SameAnywhere lists PostgreSQL's own functions that may answer differently each time, but whose answer on a standby is
+// as good as on the primary.
+func SameAnywhere(name string) bool {
+	switch name {
+	case "now", "transaction_timestamp", "statement_timestamp", "clock_timestamp", "timeofday", "age", "random", "random_normal",
+		"gen_random_uuid", "uuidv4", "uuidv7", "array_shuffle", "array_sample", "pg_sleep", "pg_sleep_for", "pg_sleep_until":
+		return true
+	}
+	return false
+}

@@ -1,9 +1,9 @@
 package testdb
 
 import (
-	"bytes"
 	"net"
 	"net/url"
+	"regexp"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -49,8 +49,9 @@ func Through(t testing.TB, address string) *Proxy {
 	return p
 }
 
-// schemaCheck is in the text of a pool's occasional look at the catalog, which does not count.
-const schemaCheck = "SELECT coalesce(sum(x.xmin"
+// aside matches what a pool sends now and then on its own account, which does not count: a look at the schema, a check of an
+// idle connection, and the questions by which it follows its replicas.
+var aside = regexp.MustCompile(`SELECT 0 \+ \(SELECT coalesce|-- ping|pg_walfile_name|SELECT pg_catalog.pg_is_in_recovery`)
 
 func (p *Proxy) serve(client net.Conn, address string, delay time.Duration) {
 	defer client.Close()
@@ -69,8 +70,7 @@ func (p *Proxy) serve(client net.Conn, address string, delay time.Duration) {
 		})
 	})
 	relay(server, client, func(data []byte) {
-		hidden := bytes.Contains(data, []byte("SELECT 0 + ("+schemaCheck)) || bytes.Contains(data, []byte("-- ping"))
-		if !asked.Swap(true) && !hidden {
+		if !asked.Swap(true) && (delay > 0 || !aside.Match(data)) {
 			p.trips.Add(1)
 		}
 		if delay == 0 {

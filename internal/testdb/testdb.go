@@ -80,6 +80,15 @@ func Own(t testing.TB) *Server {
 	return server
 }
 
+// StandbyOf starts a streaming standby that lasts as long as the test.
+func StandbyOf(t testing.TB, primary *Server) *Server {
+	t.Helper()
+	standby, err := primary.NewStandby()
+	require.NoError(t, err)
+	t.Cleanup(standby.Close)
+	return standby
+}
+
 // URL returns the address of a new, empty database that lasts as long as the test.
 func (b Backend) URL(t testing.TB) string {
 	t.Helper()

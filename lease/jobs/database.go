@@ -149,7 +149,7 @@ func (q *databaseQueue) release(ctx context.Context, by claimant, id int64, v ve
 }
 
 func (q *databaseQueue) Failed(ctx context.Context, afterID int64, limit int) (jobs []Job, err error) {
-	err = q.db.SelectContext(ctx, &jobs, q.sql.failed, afterID, max(limit, 0))
+	err = q.db.SelectContext(lease.Primary(ctx), &jobs, q.sql.failed, afterID, max(limit, 0))
 	return jobs, err
 }
 

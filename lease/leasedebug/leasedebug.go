@@ -56,20 +56,21 @@ func (h *Handler) Option() lease.Option {
 // The JSON form. Times are in milliseconds.
 type (
 	view struct {
-		Backend    string   `json:"backend"`
-		Size       int      `json:"size"`
-		Open       int      `json:"open"`
-		InUse      int      `json:"in_use"`
-		Waiting    int      `json:"waiting"`
-		Checkouts  uint64   `json:"checkouts"`
-		Timeouts   uint64   `json:"timeouts"`
-		Shed       uint64   `json:"shed"`
-		Busy       uint64   `json:"busy"`
-		Statements uint64   `json:"statements"`
-		CacheHits  uint64   `json:"cache_hits"`
-		Holders    []holder `json:"holders"`
-		Waiters    []waiter `json:"waiters"`
-		Routes     []route  `json:"routes"`
+		Backend    string    `json:"backend"`
+		Size       int       `json:"size"`
+		Open       int       `json:"open"`
+		InUse      int       `json:"in_use"`
+		Waiting    int       `json:"waiting"`
+		Checkouts  uint64    `json:"checkouts"`
+		Timeouts   uint64    `json:"timeouts"`
+		Shed       uint64    `json:"shed"`
+		Busy       uint64    `json:"busy"`
+		Statements uint64    `json:"statements"`
+		CacheHits  uint64    `json:"cache_hits"`
+		Replicas   []replica `json:"replicas,omitempty"`
+		Holders    []holder  `json:"holders"`
+		Waiters    []waiter  `json:"waiters"`
+		Routes     []route   `json:"routes"`
 	}
 	holder struct {
 		Name    string  `json:"name"`
@@ -78,6 +79,14 @@ type (
 		InTx    bool    `json:"in_tx"`
 		LastSQL string  `json:"last_sql"`
 		Pinned  string  `json:"pinned"`
+	}
+	replica struct {
+		Name    string  `json:"name"`
+		Problem string  `json:"problem"`
+		Lag     float64 `json:"lag_ms"`
+		InUse   int     `json:"in_use"`
+		Reads   uint64  `json:"reads"`
+		Share   float64 `json:"percent_of_statements"`
 	}
 	waiter struct {
 		Name   string  `json:"name"`
@@ -167,6 +176,9 @@ func (h *Handler) snapshot() *view {
 	}
 	for _, x := range db.Holders() {
 		v.Holders = append(v.Holders, holder{x.Name, millis(x.Held), millis(x.Idle), x.InTx, x.LastSQL, x.Pinned})
+	}
+	for _, x := range db.Replicas() {
+		v.Replicas = append(v.Replicas, replica{x.Name, x.Problem, millis(x.Lag), x.InUse, x.Reads, 100 * float64(x.Reads) / float64(max(s.Statements, 1))})
 	}
 	for _, x := range db.Waiters() {
 		v.Waiters = append(v.Waiters, waiter{x.Name, millis(x.Waited)})

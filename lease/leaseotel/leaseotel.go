@@ -25,6 +25,9 @@ import (
 
 const scope = "github.com/dblease/dblease/lease/leaseotel"
 
+// serverKey is the attribute that names a replica, or says "primary".
+const serverKey = "dblease.server"
+
 // Config says where the telemetry goes. A zero field means its default.
 type Config struct {
 	MeterProvider  metric.MeterProvider // the global one
@@ -38,9 +41,10 @@ func Option(cfg Config) lease.Option {
 	tracer := cmp.Or(cfg.TracerProvider, otel.GetTracerProvider()).Tracer(scope)
 	return func(db *lease.DB) {
 		r := &reporter{
-			tracer: tracer,
-			pool:   attribute.String("db.client.connection.pool.name", cmp.Or(cfg.PoolName, "default")),
-			system: attribute.String("db.system.name", "sqlite"),
+			tracer:     tracer,
+			replicated: len(db.Info().Config.Replicas) > 0,
+			pool:       attribute.String("db.client.connection.pool.name", cmp.Or(cfg.PoolName, "default")),
+			system:     attribute.String("db.system.name", "sqlite"),
 		}
 		if db.Info().Backend == dburl.Postgres {
 			r.system.Value = attribute.StringValue("postgresql")
@@ -56,6 +60,7 @@ func Option(cfg Config) lease.Option {
 // reporter is fixed once instrument returns.
 type reporter struct {
 	tracer               trace.Tracer
+	replicated           bool
 	pool, system         attribute.KeyValue
 	wait, use, operation metric.Float64Histogram
 	hits                 metric.Int64Counter
@@ -87,6 +92,13 @@ func (r *reporter) instrument(meter metric.Meter, db *lease.DB) error {
 	shed, err := meter.Int64ObservableCounter("dblease.connection.shed", metric.WithUnit("{timeout}"),
 		metric.WithDescription("Timeouts that came early, because callers that waited longer were hanging up."))
 	errs = append(errs, err)
+	usable := level("dblease.replica.usable", "{replica}", "1 while a replica is healthy and within ReplicaLag, and otherwise 0.")
+	lag, err := meter.Float64ObservableGauge("dblease.replica.lag", metric.WithUnit("s"),
+		metric.WithDescription("The age of the newest moment of which a replica is known to have all."))
+	errs = append(errs, err)
+	reads, err := meter.Int64ObservableCounter("dblease.replica.reads", metric.WithUnit("{read}"),
+		metric.WithDescription("Reads that a replica answered."))
+	errs = append(errs, err)
 	r.hits, err = meter.Int64Counter("dblease.cache.hits", metric.WithUnit("{hit}"),
 		metric.WithDescription("Reads that a request's cache answered."))
 	if err = errors.Join(append(errs, err)...); err != nil {
@@ -101,8 +113,17 @@ func (r *reporter) instrument(meter metric.Meter, db *lease.DB) error {
 		o.ObserveInt64(pending, int64(s.Waiting), pool)
 		o.ObserveInt64(timeouts, int64(s.Timeouts), pool)
 		o.ObserveInt64(shed, int64(s.Shed), pool)
+		for _, replica := range db.Replicas() {
+			which, up := metric.WithAttributes(r.pool, attribute.String(serverKey, replica.Name)), int64(0)
+			if replica.Problem == "" {
+				up = 1
+			}
+			o.ObserveInt64(usable, up, which)
+			o.ObserveFloat64(lag, replica.Lag.Seconds(), which)
+			o.ObserveInt64(reads, int64(replica.Reads), which)
+		}
 		return nil
-	}, count, size, pending, timeouts, shed)
+	}, count, size, pending, timeouts, shed, usable, lag, reads)
 	return err
 }
 
@@ -128,6 +149,9 @@ func (r *reporter) statement(ctx context.Context, e lease.Event, name attribute.
 	end, text := time.Now(), e.SQL()
 	verb := operation(text)
 	attributes := []attribute.KeyValue{r.system, r.pool, name, attribute.String("db.operation.name", verb)}
+	if r.replicated {
+		attributes = append(attributes, attribute.String(serverKey, cmp.Or(e.Replica, "primary")))
+	}
 	if e.Err != nil {
 		attributes = append(attributes, attribute.String("error.type", errorType(e.Err)))
 	}

@@ -72,6 +72,20 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 	beforeConnect, beforeClose := config.BeforeConnect, config.BeforeClose
 	p.afterConnect, p.tracer = config.AfterConnect, config.ConnConfig.Tracer
 	p.hooked = config.PrepareConn != nil || config.BeforeAcquire != nil //nolint:staticcheck // pgxpool still calls it
+	aside := config.ConnConfig.Copy()
+	aside.Tracer = nil
+	aside.BuildContextWatcherHandler = func(pg *pgconn.PgConn) ctxwatch.Handler {
+		return &pgconn.DeadlineContextWatcherHandler{Conn: pg.Conn()}
+	}
+	p.connectAside = func(ctx context.Context) (*pgx.Conn, error) {
+		cc := aside.Copy()
+		if beforeConnect != nil {
+			if err := beforeConnect(ctx, cc); err != nil {
+				return nil, err
+			}
+		}
+		return pgx.ConnectConfig(ctx, cc)
+	}
 	onNotice := config.ConnConfig.OnNotice
 	config.ConnConfig.OnNotice = func(pg *pgconn.PgConn, notice *pgconn.Notice) {
 		if notice.Routine == "SyncRepWaitForLSN" {
@@ -102,9 +116,12 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 			p.wasWritable.Store(true)
 		}
 		p.backoff.succeed()
-		return nil
+		return p.noteConnected(ctx, conn)
 	}
 	config.BeforeClose = func(conn *pgx.Conn) {
+		if p.replica != nil {
+			p.replica.sockets.Delete(conn)
+		}
 		if beforeClose != nil {
 			beforeClose(conn)
 		}

@@ -52,6 +52,8 @@ type checkout struct {
 	sight
 	settings settings
 	pending  []rider // what has yet to be sent of the open transaction
+	guard    []rider // on a standby, what the next statement must be preceded by
+	guarded  shown   // and what that shows
 	wrapped  bool    // the open transaction exists only to carry one statement's settings
 	// abandoned means that a transaction has ended by closing the connection, which then reports it open for ever.
 	abandoned bool
@@ -145,6 +147,13 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 	if err != nil {
 		return nil, err
 	}
+	if s.SetsPath || s.Class.Has(pool.Locks|pool.State|pool.Doubt) {
+		c.pool.noteHaste(query)
+		for _, arg := range args {
+			text, _ := arg.Value.(string)
+			c.pool.noteHaste(text)
+		}
+	}
 	if err := c.checkLocal(s, args); err != nil {
 		return nil, err
 	}
@@ -169,7 +178,10 @@ func (c *conn) outdated(s *statement, err error) bool {
 // finish notes what a statement has changed, and returns the error for the caller.
 func (c *conn) finish(ctx context.Context, s *statement, err error) error {
 	clear(c.args)
-	c.answer = answer{}
+	if c.answer = (answer{}); c.guard != nil && err == nil {
+		c.session.shown = c.guarded
+	}
+	c.guard = nil
 	c.follow(s)
 	c.murky = c.murky || s.Class.Has(pool.Doubt)
 	if err == nil {

@@ -67,7 +67,9 @@ func (c *conn) translate(ctx context.Context, err error, at stake) error {
 	case unanswered && at != commitsNothing, at == commitsMidway && (busy || code == codeCancelled):
 		return outcomeUnknown(err)
 	case code == codeReadOnly && c.demoted():
-		c.retire = true
+		if c.retire = true; c.pool.watch != nil {
+			c.pool.watch.moves.Add(1)
+		}
 		if c.session.writable {
 			c.pool.pgx.Reset() // the other connections lead to the same server
 		}

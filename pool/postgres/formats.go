@@ -10,7 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 )
 
-// formats says which columns travel in binary. It never changes.
+// formats says which columns travel in binary. It is fixed once Open returns.
 //
 // On a direct connection, those are all the columns that will be decoded. Behind a transaction pooler the server does
 // not notice that a kept description is out of date, and only text is right for any columns. So there binary is asked
@@ -20,17 +20,19 @@ type formats struct {
 	byOID      pgx.QueryResultFormatsByOID
 }
 
-func chooseFormats(ctx context.Context, conn *pgx.Conn, transactionPooling bool) (formats, error) {
+func newFormats() formats {
 	f := formats{byOID: pgx.QueryResultFormatsByOID{}}
 	for oid := range uint32(pgtype.TimestamptzOID + 1) {
 		f.byOID[oid] = binaryFormat(oid)
 	}
-	if !transactionPooling {
-		return f, nil
-	}
+	return f
+}
+
+// tryText prefers text, unless the server rounds floats in it.
+func (f *formats) tryText(ctx context.Context, conn *pgx.Conn) error {
 	results, err := conn.PgConn().Exec(ctx, "SELECT WHERE pg_catalog.current_setting('extra_float_digits')::int < 1").ReadAll()
-	f.preferText = err == nil && results[0].CommandTag.RowsAffected() == 0 // otherwise floats are rounded in text
-	return f, err
+	f.preferText = err == nil && results[0].CommandTag.RowsAffected() == 0
+	return err
 }
 
 // binaryFormat returns the format for a type, where binary may be used.

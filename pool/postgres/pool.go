@@ -5,6 +5,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -30,9 +31,12 @@ type Pool struct {
 	alwaysReset  bool
 	afterConnect func(context.Context, *pgx.Conn) error // the user's, or nil
 	pgx          *pgxpool.Pool
-	gate         *gate.Gate[*conn] // pgxpool has no try-acquire, and cannot tell a full pool from a slow dial
-	readOnly     []sqltext.Name    // Config.ReadOnlyFunctions
-	hooked       bool              // a hook of the user's runs at each checkout, and may change the search path
+	gate         *gate.Gate[*conn]                        // pgxpool has no try-acquire, and cannot tell a full pool from a slow dial
+	readOnly     []sqltext.Name                           // Config.ReadOnlyFunctions
+	watch        *watch                                   // nil unless it has replicas
+	replica      *replica                                 // nil unless it is one
+	connectAside func(context.Context) (*pgx.Conn, error) // makes a connection outside the pool
+	hooked       bool                                     // a hook of the user's runs at each checkout, and may change the search path
 	formats      formats
 	tracer       pgx.QueryTracer // the user's, or nil
 
@@ -58,11 +62,27 @@ func WithAlwaysReset() Option { return func(p *Pool) { p.alwaysReset = true } }
 
 // Open makes a pool and one connection, so that a wrong address or password fails here.
 func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
+	p, err := build(ctx, cfg, opts)
+	if err != nil {
+		return nil, err
+	}
+	if err = p.addReplicas(ctx, cfg, opts); err == nil {
+		err = p.connectFirst(ctx)
+	}
+	if err != nil {
+		_ = p.Close(ctx) // nobody holds a connection
+		return nil, err
+	}
+	return p, nil
+}
+
+// build makes a pool with no connection.
+func build(ctx context.Context, cfg pool.Config, opts []Option) (*Pool, error) {
 	config, cfg, err := parseURL(cfg)
 	if err != nil {
 		return nil, err
 	}
-	p := &Pool{cfg: cfg, schema: schema.NewWatch(newKnowledge)}
+	p := &Pool{cfg: cfg, schema: schema.NewWatch(newKnowledge), formats: newFormats()}
 	for _, text := range cfg.ReadOnlyFunctions {
 		name, _ := sqltext.Postgres.ParseName(text) // Resolve has checked it
 		p.readOnly = append(p.readOnly, name)
@@ -86,17 +106,21 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 		conns[slot] = &conn{pool: p, slot: slot}
 	}
 	p.gate = gate.New(conns, cfg)
-	hosts := time.Duration(1 + len(config.ConnConfig.Fallbacks))
-	if err := conns[0].attach(ctx, hosts*config.ConnConfig.ConnectTimeout); err != nil {
-		p.pgx.Close()
-		return nil, err
-	}
-	p.formats, err = chooseFormats(ctx, conns[0].pgx, cfg.TransactionPooling)
-	if conns[0].detach(); err != nil {
-		p.pgx.Close()
-		return nil, connectError(err)
-	}
 	return p, nil
+}
+
+func (p *Pool) connectFirst(ctx context.Context) error {
+	cc, first := p.pgx.Config().ConnConfig, &conn{pool: p}
+	if err := first.attach(ctx, time.Duration(1+len(cc.Fallbacks))*cc.ConnectTimeout); err != nil {
+		return err
+	}
+	defer first.detach()
+	if p.cfg.TransactionPooling {
+		if err := p.formats.tryText(ctx, first.pgx); err != nil {
+			return connectError(err)
+		}
+	}
+	return nil
 }
 
 // Pgx returns the pool underneath, for libraries that need one. Its connections count against Size, but what is done
@@ -142,7 +166,10 @@ func (p *Pool) connect(ctx context.Context, item *shard.Item[*conn], waited time
 func (p *Pool) Info() pool.Info {
 	cfg := p.cfg
 	cfg.URL, cfg.OnConnect = dburl.Redact(cfg.URL), slices.Clone(cfg.OnConnect)
-	cfg.ReadOnlyFunctions = slices.Clone(cfg.ReadOnlyFunctions)
+	cfg.ReadOnlyFunctions, cfg.Replicas = slices.Clone(cfg.ReadOnlyFunctions), slices.Clone(cfg.Replicas)
+	for i, url := range cfg.Replicas {
+		cfg.Replicas[i] = dburl.Redact(url)
+	}
 	return pool.Info{Config: cfg, Backend: dburl.Postgres, DriverName: "pgx", NativeArgs: true, Mask: sqltext.Postgres.Mask}
 }
 
@@ -153,7 +180,10 @@ func (p *Pool) Stats() pool.Stats {
 }
 
 // Close implements [pool.Pool].
-func (p *Pool) Close(ctx context.Context) error {
+func (p *Pool) Close(ctx context.Context) (err error) {
+	if p.watch != nil {
+		defer func() { err = cmp.Or(err, p.watch.close(ctx)) }()
+	}
 	return p.gate.Close(ctx, func() {
 		closed := make(chan struct{})
 		go func() {

@@ -23,7 +23,10 @@ func (c *conn) unbegun() bool { return len(c.pending) > 0 && c.pgx.PgConn().TxSt
 // riders returns what must precede a statement.
 func (c *conn) riders() []rider {
 	if c.settings.key != "" && len(c.pending) == 0 && c.pgx.PgConn().TxStatus() == 'I' {
-		return []rider{c.settings.alone}
+		return append(slices.Clip(c.guard), c.settings.alone)
+	}
+	if c.guard != nil {
+		return c.guard // a standby runs no transaction
 	}
 	return c.pending
 }
@@ -69,11 +72,11 @@ func (c *conn) flush(ctx context.Context) error {
 	return results.Close()
 }
 
-// goAhead is flush for a statement. One that has settings and no transaction gets a transaction to carry them, which
+// goAhead is flush for a statement. One that has settings or a guard, and no transaction, gets a transaction to carry them, which
 // unwrap ends.
 func (c *conn) goAhead(ctx context.Context) error {
-	if c.settings.key != "" && !c.inTx() {
-		c.pending = append([]rider{{sql: "BEGIN"}}, c.settings.local...)
+	if (c.settings.key != "" || c.guard != nil) && !c.inTx() {
+		c.pending = slices.Concat([]rider{{sql: "BEGIN"}}, c.settings.local, c.guard)
 		c.wrapped, c.wasInTx = true, true
 	}
 	return c.flush(ctx)

@@ -36,6 +36,7 @@ func (c *conn) UseSettings(key pool.Settings) error {
 	if c.settings.key == key {
 		return nil
 	}
+	c.pool.noteHaste(string(key))
 	next := settings{key: key}
 	var calls []string
 	for name, value := range key.All() {

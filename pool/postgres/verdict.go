@@ -34,7 +34,7 @@ type statementKey struct{ path, query string }
 
 // Classify implements [pool.Conn].
 func (c *conn) Classify(ctx context.Context, query string) (pool.Class, error) {
-	c.unsent, c.last = false, nil
+	c.unsent, c.last, c.guard = false, nil, nil
 	if err := c.keepUp(ctx); err != nil {
 		return 0, err
 	}

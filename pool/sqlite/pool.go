@@ -68,6 +68,9 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 	if cfg.TransactionPooling {
 		return nil, errors.New("dblease: Config.TransactionPooling is set, but DATABASE_URL is for SQLite")
 	}
+	if len(cfg.Replicas) > 0 {
+		return nil, errors.New("dblease: DATABASE_POOL_REPLICAS (Config.Replicas) is set, but DATABASE_URL is for SQLite")
+	}
 	t, err := parseURL(cfg.URL)
 	if err != nil {
 		return nil, err

@@ -61,7 +61,7 @@ func main() {
 		run  func()
 	}{
 		{"sqlite", s.sqlite}, {"postgres", s.postgres}, {"parts", s.parts}, {"jobs", s.jobs},
-		{"tables", s.tables}, {"overload", s.overload}, {"habits", s.habits},
+		{"tables", s.tables}, {"overload", s.overload}, {"habits", s.habits}, {"replicas", s.replicas},
 	} {
 		if flag.NArg() == 0 || slices.Contains(flag.Args(), group.name) {
 			group.run()

@@ -50,13 +50,14 @@ type Call struct {
 	Yield          bool // give the connection back afterwards
 	Keep           bool // the caller would like the whole result, to answer a repeat from it
 	Outlives       bool // the transaction that it begins does not end with its context
+	Once           bool // it must not move to another connection
 	Pinning        bool // one SQLConn pin is this call's own, and nothing relies on it yet
 	WroteElsewhere bool // the lease's last write ran on another holder
 
 	Parallel bool // it runs on a spare only for speed, and fails with ErrOccupied if that would change its meaning
 	Room     int  // the largest result that the caller could keep
 
-	Classified func() // if set, it is called once Class is known
+	Vet func(pool.Conn) error // if set, it is called once Class is known, and may refuse the statement
 
 	// Run fills in the rest.
 	Outcome
@@ -98,7 +99,7 @@ func (h *Holder) Run(c *Call) (err error) {
 		if err = h.attempt(c, began); err == nil || h.Conn == nil {
 			break
 		}
-		if h.status = h.Conn.Status(); !h.status.Unsent || c.Ctx.Err() != nil || errors.Is(err, errConnectionLost) ||
+		if h.status = h.Conn.Status(); !h.status.Unsent || c.Ctx.Err() != nil || errors.Is(err, errConnectionLost) || c.Once ||
 			c.Op >= Commit {
 			break
 		}

@@ -54,6 +54,9 @@ func (h *Holder) Connect(ctx context.Context) error {
 	return h.checkOut(ctx, lender.Ask{Since: h.now()})
 }
 
+// Connected reports whether the holder has a live connection. The caller has the turn.
+func (h *Holder) Connected() bool { return h.Conn != nil && !h.status.Broken }
+
 // TryConnect takes a connection if one is free and nobody waits for it, and reports whether it did. The caller has the turn.
 func (h *Holder) TryConnect(ctx context.Context) bool {
 	ask := lender.Ask{Since: h.now(), Rank: lender.Never}

@@ -74,8 +74,8 @@ func (h *Holder) classify(c *Call) (err error) {
 		c.Class = pool.Write | pool.State | pool.Boundary
 		return nil
 	}
-	if c.Class, err = h.Conn.Classify(c.Ctx, c.Query); c.Classified != nil {
-		c.Classified()
+	if c.Class, err = h.Conn.Classify(c.Ctx, c.Query); err == nil && c.Vet != nil {
+		err = c.Vet(h.Conn)
 	}
 	switch err = cmp.Or(err, h.env.Scoping.Allow(c.Class)); {
 	case err != nil:

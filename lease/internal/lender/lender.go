@@ -195,6 +195,9 @@ func (l *Lender) freeSlot(t *Ticket, early bool) {
 	}
 }
 
+// Free returns how many slots are free.
+func (l *Lender) Free() int { return int(l.free.Load()) }
+
 // Wanted reports whether an urgent caller waits, so that an unpinned connection must come back between statements.
 func (l *Lender) Wanted() bool { return l.urgent.Load() > 0 }
 

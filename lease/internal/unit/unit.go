@@ -44,7 +44,9 @@ type Lease struct {
 	cancelled  atomic.Bool   // a call has come with a context that had ended
 	ended      atomic.Bool   // set under mu
 	version    atomic.Uint64 // raised by whatever must clear the cache
-	spareWrote atomic.Bool   // the last write ran on a spare
+	settled    atomic.Bool   // it reads only from its main holder
+	aside      atomic.Pointer[aside]
+	spareWrote atomic.Bool // the last write ran on a spare
 
 	mu       sync.Mutex // guards the fields below
 	name     name
@@ -165,13 +167,20 @@ func (l *Lease) newSpare(ctx context.Context) *holder.Holder {
 	spare := new(holder.Holder)
 	spare.Init(&l.env.Holders, l, holder.Spare)
 	_ = spare.Enter(ctx) // nobody else knows of it yet
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.Ended() {
+	if !l.adopt(spare) {
 		return nil
 	}
-	l.spares = append(l.spares, spare)
 	return spare
+}
+
+// adopt makes a holder end with the lease, and reports false if that has ended already.
+func (l *Lease) adopt(h *holder.Holder) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.Ended() {
+		l.spares = append(l.spares, h)
+	}
+	return !l.Ended()
 }
 
 // HolderEnded implements [holder.Owner].

@@ -58,6 +58,7 @@ type object struct {
 	RowType             uint32
 	Columns             []string
 	Children, Cascades  []uint32 // partitions and heirs; tables whose foreign keys act when it changes
+	Unlogged            bool
 	Hooked              bool     // it has a trigger or a rule
 	Policies, Defaults  []string // expressions that run when it is written
 	policies, fallbacks tree

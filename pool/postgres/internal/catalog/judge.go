@@ -21,6 +21,7 @@ type Finding struct {
 	Reads, Writes pool.Tables
 	Suspect       string // the first function that is in doubt, or that sets state
 	Temporary     bool   // it reaches one of the session's temporary objects
+	OfServer      bool   // a standby would answer it differently, or not at all
 	MayAlter      bool   // some function that it calls mentions DDL
 	Own           bool   // it calls something other than PostgreSQL's own functions, or something unknown
 }
@@ -191,6 +192,7 @@ func (j *judge) each(objects []*object) {
 
 func (j *judge) tree(t tree) {
 	j.add(t.class, "")
+	j.OfServer = j.OfServer || t.ofServer
 	for _, oid := range t.calls {
 		for _, f := range j.find(key{kind: functions, oid: oid}) {
 			j.function(f, classify.AnyCount)
@@ -225,11 +227,14 @@ func (j *judge) function(f *object, args int) {
 	switch {
 	case slices.ContainsFunc(j.readOnly, func(n sqltext.Name) bool { return n.Name == f.Name && (n.Schema == "" || n.Schema == f.Schema) }):
 		j.add(pool.Volatile, name)
+		j.Reads = pool.AllTables()
 		return
 	case f.Builtin && f.Name == "set_config":
 		j.add(pool.State, "")
 	case f.Builtin, f.Language == "c", f.Language == "internal":
-		j.add(classify.CompiledFunction(f.Name, f.Volatility, f.Builtin, f.Converts), name)
+		class := classify.CompiledFunction(f.Name, f.Volatility, f.Builtin, f.Converts)
+		j.add(class, name)
+		j.OfServer = j.OfServer || class != 0 && (f.Builtin || strings.HasPrefix(f.Name, "pg_")) && !classify.SameAnywhere(f.Name)
 	case f.Language == "sql", f.Language == "plpgsql" && f.Volatility == "s":
 		j.source(f, name)
 	case f.Volatility != "i":
@@ -249,6 +254,7 @@ func (j *judge) source(f *object, name string) {
 		class |= pool.Doubt
 	}
 	j.add(class, name)
+	j.OfServer = j.OfServer || f.body.OfServer
 	j.text(f.body.Uses, j.path)
 	j.tree(f.tree)
 }
@@ -296,7 +302,9 @@ func (j *judge) relation(o *object, how classify.Kind) {
 	}
 	if j.tree(o.tree); o.Builtin || o.Kind == sequence || o.Kind == foreign {
 		j.add(pool.Volatile, "") // it changes with no write that we could see
+		j.OfServer = true
 	}
+	j.OfServer = j.OfServer || o.Unlogged
 	if how == classify.Relation {
 		return
 	}

@@ -31,11 +31,11 @@ func sourceOf(k kind) source {
 	switch k {
 	case relations:
 		return source{"pg_class", "rel",
-			"o.oid::int8 + o.relrowsecurity::int" + versions("pg_attribute", "attrelid = o.oid AND attnum > 0") +
+			"o.oid::int8 + o.relrowsecurity::int + 2 * pg_catalog.ascii(o.relpersistence::text)" + versions("pg_attribute", "attrelid = o.oid AND attnum > 0") +
 				versions("pg_rewrite", "ev_class = o.oid AND o.relhasrules") + versions("pg_policy", "polrelid = o.oid AND o.relrowsecurity") +
 				versions("pg_trigger", "tgrelid = o.oid AND o.relhastriggers") + versions("pg_inherits", "inhparent = o.oid AND o.relhassubclass") +
 				versions("pg_attrdef", "adrelid = o.oid") + versions("pg_constraint", "conrelid = o.oid AND o.relchecks > 0"),
-			`, 'Kind', o.relkind, 'RowType', o.reltype::int8, 'Hooked',
+			`, 'Kind', o.relkind, 'Unlogged', o.relpersistence <> 'p', 'RowType', o.reltype::int8, 'Hooked',
 				EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = o.oid AND NOT tgisinternal) OR
 				EXISTS (SELECT FROM pg_catalog.pg_rewrite WHERE ev_class = o.oid AND ev_type <> '1')` +
 				list("Columns", "attname", "pg_attribute WHERE attrelid = o.oid AND attnum > 0") +

@@ -14,6 +14,7 @@ import (
 type tree struct {
 	class               pool.Class
 	calls, reads, types []uint32
+	ofServer            bool // it reads one of the server's own settings
 	writes              bool // it is the body of a function, and may write to any of the relations
 }
 
@@ -66,7 +67,7 @@ func (t *tree) add(field string, number uint32, rest string) {
 		list = &t.types
 	case number == oidCurrentSetting, number == oidCurrentSettingOrNull:
 		if args := arguments(rest); len(args) == 0 || !dottedText.MatchString(args[0]) {
-			t.class |= pool.Volatile // not a custom setting
+			t.class, t.ofServer = t.class|pool.Volatile, true // not a custom setting
 		}
 		return
 	case number == oidSetConfig:
