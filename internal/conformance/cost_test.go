@@ -107,7 +107,8 @@ func TestPromise03ASlowExportStartsBeforeItsReadAheadIsFull(t *testing.T) {
 	f := open(t, testdb.Postgres, pool.Config{})
 	f.run(func(ctx context.Context) {
 		rows := f.query(ctx, "SELECT repeat('x', 1000) || pg_sleep(CASE WHEN i < 200 THEN 0.005 ELSE 600 END) FROM generate_series(1, 300) i")
-		require.True(t, rows.Next() && rows.Next())
+		require.True(t, rows.Next())
+		require.True(t, rows.Next())
 		require.NoError(t, rows.Close())
 	})
 }

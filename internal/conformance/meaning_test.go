@@ -86,7 +86,8 @@ func TestPromise03ALazyReadStopsAtItsRow(t *testing.T) {
 		require.True(t, f.cached(ctx, early))
 		require.NoError(t, f.QueryRowContext(ctx, early).Scan(new(int)))
 		rows := f.query(ctx, early)
-		require.True(t, rows.Next() && rows.Next())
+		require.True(t, rows.Next())
+		require.True(t, rows.Next())
 		require.NoError(t, rows.Close())
 
 		const all = "SELECT name FROM users WHERE name <> ''"
@@ -205,15 +206,15 @@ func TestPromise14APanicUnderDatabaseSQLFreesEverything(t *testing.T) {
 			},
 		}
 		if b == testdb.SQLite {
-			uses["function"] = func(ctx context.Context, tx *sqlx.Tx) error { return tx.Get(new(int), "SELECT explode()") }
-			uses["later row"] = func(ctx context.Context, tx *sqlx.Tx) error {
+			uses["function"] = func(_ context.Context, tx *sqlx.Tx) error { return tx.Get(new(int), "SELECT explode()") }
+			uses["later row"] = func(_ context.Context, tx *sqlx.Tx) error {
 				return tx.Select(new([]int), "SELECT CASE id WHEN 3 THEN explode() ELSE 1 END FROM users NOT INDEXED")
 			}
 		}
 		for name, use := range uses {
 			f.request(func(ctx context.Context) {
 				tx := f.MustBeginTx(ctx, nil)
-				defer tx.Rollback()
+				defer func() { _ = tx.Rollback() }()
 				require.ErrorContains(t, use(ctx, tx), "panicked: boom", name)
 			})
 			f.exec(t.Context(), addUser, name)
@@ -234,7 +235,7 @@ func TestPromise15OnlyAWriteToTheMainFileTakesItsLock(t *testing.T) {
 		OnConnect: []string{"PRAGMA cache_size = 99; PRAGMA user_version = 3"},
 	})
 	writer := f.MustBegin()
-	defer writer.Rollback()
+	defer func() { _ = writer.Rollback() }()
 	f.run(func(ctx context.Context) {
 		require.Equal(t, "2 7 3 99", f.text(ctx, "SELECT printf('%d %d %d %d', auto_vacuum, application_id, user_version, cache_size) "+
 			"FROM pragma_auto_vacuum, pragma_application_id, pragma_user_version, pragma_cache_size"))

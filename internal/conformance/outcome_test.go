@@ -82,7 +82,7 @@ func TestPromise16WhatCommittedMidwayIsNotSafeToRepeat(t *testing.T) {
 	f.MustExec(`CREATE TABLE hot (i int); CREATE PROCEDURE p(rest text) LANGUAGE plpgsql AS
 		$$ BEGIN ` + insert + ` COMMIT; EXECUTE rest; END $$`)
 	blocker := f.outside().MustBegin()
-	defer blocker.Rollback()
+	defer func() { _ = blocker.Rollback() }()
 	blocker.MustExec("INSERT INTO hot VALUES (1)")
 	for _, query := range []string{
 		"CALL p('LOCK hot NOWAIT')", "DO $$ BEGIN " + insert + "COMMIT; LOCK hot; END $$", "DO $$ BEGIN CALL p('LOCK hot'); END $$",
@@ -108,7 +108,7 @@ func TestPromise16ASQLiteScriptThatCommittedMidwayIsNotSafeToRepeat(t *testing.T
 	defer blocker.Close()
 	blocker.MustExec("CREATE TABLE hot (i)")
 	tx := blocker.MustBegin()
-	defer tx.Rollback()
+	defer func() { _ = tx.Rollback() }()
 	tx.MustExec("INSERT INTO hot VALUES (1)")
 	const script = "INSERT INTO users (name) VALUES (NULL); INSERT INTO hot VALUES (2)"
 	f.run(func(ctx context.Context) {

@@ -91,7 +91,7 @@ func TestATransactionsFirstStatementFailsAsAnyOther(t *testing.T) {
 	t.Parallel()
 	f := open(t, testdb.Postgres, pool.Config{Size: 1})
 	for _, first := range [][]any{{"SELEC"}, {"SELEC $1", 1}, {"SELECT 1; SELEC"}, {"TABLE nowhere"}, {"SELECT 1 / $1", 0}, {"SELECT 1 / $1", 0}} {
-		spoil := func(ctx context.Context) error {
+		spoil := func(ctx context.Context) error { //nolint:unparam // it hides its errors from InTx on purpose
 			require.Error(t, f.try(ctx, first[0].(string), first[1:]...))
 			require.Equal(t, "25P02", dberrors.Code(f.try(ctx, addUser, "after")), first)
 			return nil

@@ -48,7 +48,7 @@ func (r *rows) Next() bool {
 		return false
 	}
 	if err := r.source.Next(r.packed[:]); err != nil {
-		r.fail(err)
+		_ = r.fail(err)
 		return false
 	}
 	if r.count++; r.values == nil {

@@ -82,12 +82,12 @@ func (c *conn) judge(ctx context.Context, s *statement) (shareable bool, err err
 	}
 	// A question takes a transaction's snapshot, so there it may only come before a statement that does so anyway.
 	mayAsk := pg.TxStatus() == 'I' || pg.TxStatus() == 'T' && s.Queries
-	complete := false
+	var complete bool
 	if s.found, complete, shareable, err = c.consult(ctx, s, mayAsk); err != nil {
 		if dberrors.Code(err) == "" || ctx.Err() != nil || pg.TxStatus() != 'I' || pg.IsClosed() {
 			return false, err
 		}
-		err = nil // the server will not tell, which is no reason to refuse the statement
+		// The server will not tell, which is no reason to refuse the statement
 	}
 	hidden := s.found.Class
 	s.private = !complete || s.found.Temporary

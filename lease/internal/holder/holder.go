@@ -20,8 +20,9 @@ import (
 )
 
 var (
-	// ErrEnded and ErrOccupied mean that the call may run on another holder. They never reach a user.
-	ErrEnded    = errors.New("holder: ended")
+	// ErrEnded means that the call may run on another holder. It never reaches a user.
+	ErrEnded = errors.New("holder: ended")
+	// ErrOccupied means the same of a holder that is still in use.
 	ErrOccupied = errors.New("holder: occupied")
 
 	errStateEnded = fmt.Errorf("%w, and the connection state that it had set is gone; use Detach for work that "+

@@ -192,7 +192,8 @@ func (l *Lender) refuseLocked(shed bool) error {
 // expireLocked refuses the waiters whose time is up.
 func (l *Lender) expireLocked() {
 	now, limit := l.Now(), min(cmp.Or(l.shedder.limit, l.cfg.Timeout), l.cfg.Timeout)
-	for w, next := l.head, l.head; w != nil && w.rank <= now-limit; w = next { // a rank is never later than its wait began
+	var next *waiter
+	for w := l.head; w != nil && w.rank <= now-limit; w = next { // a rank is never later than its wait began
 		switch next = w.next; {
 		case now-w.since >= l.cfg.Timeout:
 			l.answerLocked(w, l.refuseLocked(false))
