@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/scoping"
 	"github.com/dblease/dblease/lease/internal/unit"
 )
 
@@ -58,6 +59,9 @@ func (db *DB) join(ctx context.Context, name string, request bool) *scope {
 	}{scope: s}
 	both.scope.lease = &both.lease
 	both.lease.Init(ctx, &db.env, name)
+	if _, own := ctx.(*scoping.Own); own {
+		both.lease.Main().Hurry()
+	}
 	return &both.scope
 }
 

@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"context"
 	"database/sql/driver"
+	"maps"
 	"slices"
 
 	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/scoping"
 	"github.com/dblease/dblease/lease/internal/unit"
 	"github.com/dblease/dblease/lease/internal/values"
 	"github.com/dblease/dblease/pool"
@@ -79,11 +81,17 @@ func (c *call) open() (err error) {
 	} else if err == nil && c.db.tenant != nil {
 		c.Key, err = c.db.tenant(c.Ctx)
 	}
+	var settings map[string]string
 	if err == nil && c.db.settings != nil {
-		var settings map[string]string
-		if settings, err = c.db.settings(c.Ctx); len(settings) > 0 && err == nil {
-			c.Settings, err = pool.NewSettings(settings)
-		}
+		settings, err = c.db.settings(c.Ctx)
+	}
+	if own, ok := c.Ctx.(*scoping.Own); ok && own.Settings != nil {
+		theirs := settings
+		settings = maps.Clone(own.Settings)
+		maps.Copy(settings, theirs)
+	}
+	if len(settings) > 0 && err == nil {
+		c.Settings, err = pool.NewSettings(settings)
 	}
 	return err
 }

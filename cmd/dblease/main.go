@@ -1,4 +1,4 @@
-// Dblease measures how large a pool should be, and checks a configuration. Run it with --help.
+// Dblease measures how large a pool should be, checks a configuration, and looks after the job queue. Run it with --help.
 package main
 
 import (
@@ -23,9 +23,10 @@ const exitInterrupted = 130
 type commands struct {
 	Bench  benchCommand  `cmd:"" help:"Measure several pool sizes, and recommend one."`
 	Doctor doctorCommand `cmd:"" help:"Show the configuration in effect, and give advice. It changes nothing."`
+	Jobs   jobsCommand   `cmd:"" help:"Look at the database's job queue, and retry or discard failed jobs."`
 }
 
-// target holds the flags that both commands have.
+// target holds the flags that bench and doctor share.
 type target struct {
 	URL       string `placeholder:"URL" help:"The database. The default is DATABASE_URL."`
 	Processes int    `default:"1" help:"How many copies of the service share the server."`

@@ -27,7 +27,7 @@ var (
 
 // attempt is one run of a job.
 type attempt struct {
-	Job
+	claimed
 	cancel context.CancelCauseFunc
 
 	// These belong to the job's goroutine until it sends the attempt to the dispatcher.
@@ -40,12 +40,12 @@ type attempt struct {
 }
 
 // launch starts a job that has been claimed, unless it is too late for that.
-func (d *dispatcher) launch(j Job, stopping bool) {
+func (d *dispatcher) launch(j claimed, stopping bool) {
 	if d.held[j.ID] != nil {
 		return // its claim ran out behind a long wait for a lock, and has come back to us
 	}
 	ctx, cancel := context.WithCancelCause(d.working)
-	a := &attempt{Job: j, cancel: cancel}
+	a := &attempt{claimed: j, cancel: cancel}
 	d.held[j.ID] = a
 	switch {
 	case stopping:
@@ -56,14 +56,14 @@ func (d *dispatcher) launch(j Job, stopping bool) {
 		a.collected, a.verdict = true, &verdict{failed: true, text: text}
 	default:
 		d.active++
+		d.busy[j.Kind]++
 		go d.work(ctx, a, d.ended)
 	}
 }
 
 func (r *Runner) work(ctx context.Context, a *attempt, ended chan<- *attempt) {
-	r.mu.Lock()
-	handler := r.handlers[a.Kind]
-	r.mu.Unlock()
+	setUp := r.registered()
+	h := setUp.handlers[a.Kind]
 	defer func() {
 		if value := recover(); value != nil {
 			cause, isError := value.(error)
@@ -77,20 +77,60 @@ func (r *Runner) work(ctx context.Context, a *attempt, ended chan<- *attempt) {
 		ended <- a
 	}()
 	a.err = errExited
-	a.err = r.db.Run(ctx, a.Kind, func(ctx context.Context) error { return handler(ctx, a.Args) })
+	own := ctx // its cause is the runner's doing, and that of the job's own context is the job's
+	if h.timeout > 0 {
+		var cancel context.CancelFunc
+		own, cancel = context.WithTimeout(own, h.timeout)
+		defer cancel()
+	}
+	if a.Carried != "" {
+		own = setUp.restore(own, a.Carried)
+	}
+	a.err = r.db.Run(own, a.Kind, func(ctx context.Context) error { return h.run(ctx, a.Args) })
+}
+
+// Permanent marks an error, so that the job which returns it fails at once, with no further attempt. It may be wrapped. A nil
+// error stays nil.
+func Permanent(err error) error {
+	if err == nil {
+		return nil
+	}
+	return &permanent{err}
+}
+
+type permanent struct{ error }
+
+func (p *permanent) Unwrap() error { return p.error }
+
+// Snooze returns an error that makes its job run again after d, without using up an attempt. It may be wrapped.
+func Snooze(d time.Duration) error { return &snooze{d} }
+
+type snooze struct{ delay time.Duration }
+
+func (s *snooze) Error() string { return fmt.Sprint("dblease: the job is put off for ", s.delay) }
+
+// wishes finds what a job's error asks for.
+func wishes(err error) (forGood *permanent, later *snooze) {
+	defer func() { _ = recover() }() // it may be a nil pointer, whose methods panic
+	forGood, _ = errors.AsType[*permanent](err)
+	later, _ = errors.AsType[*snooze](err)
+	return forGood, later
 }
 
 // judge decides what becomes of a job that has returned, and logs a failure.
 func (r *Runner) judge(a *attempt) *verdict {
+	forGood, later := wishes(a.err)
 	switch {
 	case a.err == nil:
 		return nil
 	case a.cause != nil: // it was cancelled, through no fault of its own
 		return &verdict{}
+	case later != nil && forGood == nil:
+		return &verdict{snoozed: true, delay: later.delay}
 	}
 	text := fmt.Sprint(a.err)
 	text = strings.ToValidUTF8(strings.ReplaceAll(text[:min(len(text), maxErrorText)], "\x00", ""), "\uFFFD")
-	v := &verdict{ran: true, failed: a.Attempts >= a.MaxAttempts, text: text}
+	v := &verdict{ran: true, failed: forGood != nil || a.Attempts >= a.MaxAttempts, text: text}
 	log := r.db.Logger().With("job", a.Kind, "id", a.ID, "attempt", a.Attempts, loggable(a.err))
 	if a.stack != nil {
 		log = log.With("stack", string(a.stack))

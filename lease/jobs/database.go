@@ -1,58 +1,46 @@
 package jobs
 
 import (
+	"cmp"
 	"context"
-	"crypto/sha256"
 	"database/sql"
 	"encoding/json"
-	"fmt"
+	"errors"
+	"slices"
 	"time"
 
-	"github.com/dblease/dblease/internal/dburl"
+	"github.com/jmoiron/sqlx"
+
 	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/lease/internal/scoping"
 )
 
-const jobColumns = "id, kind, args, attempts, max_attempts, error"
+// ownName is the name under which a runner's own statements are reported.
+const ownName = "dblease job runner"
 
 // databaseQueue never changes, apart from its signal.
 type databaseQueue struct {
 	db       *lease.DB
 	postgres bool
+	planner  map[string]string // the settings of the runner's own statements
+	strict   bool              // the default isolation level is above read committed
 	changed  signal
-	sql      struct{ add, next, claim, renew, finish, release, window, enter, enterAndAdd, failed, retry, discard string }
+	sql      statements
 }
 
 // NewDatabaseQueue returns a queue in the table dblease_jobs, which all processes on the database share. It creates or
 // migrates its tables, and refuses those of a newer release.
 func NewDatabaseQueue(ctx context.Context, db *lease.DB) (Queue, error) {
-	words, err := migrate(ctx, db)
+	t, err := migrate(ctx, db)
 	if err != nil {
 		return nil, err
 	}
-	q := &databaseQueue{db: db, postgres: db.Info().Backend == dburl.Postgres}
-	const enter = `INSERT INTO {schema}dblease_jobs_windows AS w (schedule, started) VALUES ($1, $2)
-		ON CONFLICT (schedule) DO UPDATE SET started = excluded.started WHERE w.started < excluded.started`
-	for statement, text := range map[*string]string{
-		&q.sql.add: `INSERT INTO {schema}dblease_jobs (kind, args, max_attempts, due)
-			VALUES ($1, $2, $3, {max}({now} + $4, $5))`,
-		&q.sql.next: `SELECT min((SELECT min(due) FROM {schema}dblease_jobs WHERE kind = k.value)) - {now} FROM {kinds}`,
-		&q.sql.claim: `UPDATE {schema}dblease_jobs SET claim = $3, was_due = CASE WHEN claim = $3 THEN was_due ELSE due END,
-			due = {now} + $4, attempts = CASE WHEN claim = $3 THEN attempts ELSE attempts + 1 END
-			WHERE id {first} RETURNING ` + jobColumns,
-		&q.sql.renew:  `UPDATE {schema}dblease_jobs SET due = {now} + $3 WHERE id {ids} AND claim = $2 RETURNING id`,
-		&q.sql.finish: `DELETE FROM {schema}dblease_jobs WHERE id {ids} AND claim = $2`,
-		&q.sql.release: `UPDATE {schema}dblease_jobs SET claim = NULL, error = coalesce(nullif($6, ''), error),
-			attempts = CASE WHEN $3 THEN attempts ELSE attempts - 1 END,
-			due = CASE WHEN $4 THEN NULL WHEN $3 THEN {now} + $5 ELSE was_due END WHERE id = $1 AND claim = $2`,
-		&q.sql.window: `SELECT {now}, coalesce((SELECT started FROM {schema}dblease_jobs_windows WHERE schedule = $1), -1)`,
-		&q.sql.enter:  enter,
-		&q.sql.enterAndAdd: `WITH entered AS (` + enter + ` RETURNING 1)
-			INSERT INTO {schema}dblease_jobs (kind, args, max_attempts, due) SELECT $3, $4, $5, {now} FROM entered`,
-		&q.sql.failed:  `SELECT ` + jobColumns + ` FROM {schema}dblease_jobs WHERE due IS NULL AND id > $1 ORDER BY id LIMIT $2`,
-		&q.sql.retry:   `UPDATE {schema}dblease_jobs SET due = {now}, attempts = 0 WHERE id = $1 AND due IS NULL`,
-		&q.sql.discard: `DELETE FROM {schema}dblease_jobs WHERE id = $1 AND due IS NULL`,
-	} {
-		*statement = words.Replace(text)
+	q := &databaseQueue{db: db, postgres: t.postgres, sql: newStatements(t.words)}
+	if q.postgres {
+		q.planner = plannerSettings()
+		if err := db.GetContext(ctx, &q.strict, "SELECT current_setting('default_transaction_isolation') NOT LIKE 'read%'"); err != nil {
+			return nil, err
+		}
 	}
 	return q, nil
 }
@@ -66,6 +54,10 @@ func list[T string | int64](q *databaseQueue, values []T) any {
 	if q.postgres {
 		return values
 	}
+	return asJSON(values)
+}
+
+func asJSON[T string | int64](values []T) string {
 	text, _ := json.Marshal(values) // these types cannot fail
 	return string(text)
 }
@@ -78,74 +70,165 @@ func millis(d time.Duration) int64 {
 	return d.Milliseconds() + 2
 }
 
-func (q *databaseQueue) add(ctx context.Context, _ *lease.DB, j Job, w when) error {
-	_, err := q.db.ExecContext(ctx, q.sql.add, j.Kind, j.Args, j.MaxAttempts, millis(w.delay), w.at.UnixMilli()+1)
-	if err == nil {
+// own runs one of the runner's statements. They are written for read committed, and would conflict at a stricter level.
+func (q *databaseQueue) own(ctx context.Context, send func(context.Context) error) error {
+	return q.db.Run(&scoping.Own{Context: ctx}, ownName, func(ctx context.Context) error {
+		if ctx = (&scoping.Own{Context: ctx, Settings: q.planner}); q.strict {
+			return q.db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, send)
+		}
+		return send(ctx)
+	})
+}
+
+func (q *databaseQueue) ownExec(ctx context.Context, query string, args ...any) error {
+	return q.own(ctx, func(ctx context.Context) error {
+		_, err := q.db.ExecContext(ctx, query, args...)
+		return err
+	})
+}
+
+func (q *databaseQueue) add(ctx context.Context, _ *lease.DB, b batch) (err error) {
+	switch parts := split(b.args); {
+	case len(parts) == 1:
+		err = q.insert(ctx, cmp.Or[sqlx.ExecerContext](b.tx, q.db), b, parts)
+	case b.tx == nil:
+		err = q.db.InTx(ctx, nil, func(ctx context.Context) error { return q.insert(ctx, q.db, b, parts) })
+	default:
+		if _, err = b.tx.ExecContext(ctx, "SAVEPOINT dblease_jobs"); err != nil {
+			return err
+		}
+		end := "RELEASE dblease_jobs"
+		if err = q.insert(ctx, b.tx, b, parts); err != nil {
+			end = "ROLLBACK TO dblease_jobs; " + end
+		}
+		_, endErr := b.tx.ExecContext(context.WithoutCancel(ctx), end)
+		err = errors.Join(err, endErr)
+	}
+	if err == nil && b.tx == nil {
 		q.db.AfterCommit(ctx, q.changed.fire)
 	}
 	return err
 }
 
+// split cuts a list of arguments into parts of which each fits one statement.
+func split(args []string) (parts [][]string) {
+	const partBytes = 8 << 20
+	start, size := 0, 0
+	for i, text := range args {
+		if size += len(text); size >= partBytes || i == len(args)-1 {
+			parts, start, size = append(parts, args[start:i+1]), i+1, 0
+		}
+	}
+	return parts
+}
+
+func (q *databaseQueue) insert(ctx context.Context, into sqlx.ExecerContext, b batch, parts [][]string) error {
+	kind := b.kind
+	if b.carried != "" {
+		kind = carriedPrefix + kind
+	}
+	for _, part := range parts {
+		query, args := q.sql.add, []any{kind, part[0], b.attempts, millis(b.delay), b.at.UnixMilli() + 1, b.priority, b.carried}
+		if b.key != "" {
+			query, args = q.sql.addUnique, append(args, b.key)
+		} else if len(part) > 1 {
+			query, args[1] = q.sql.addMany, asJSON(part)
+		}
+		if _, err := into.ExecContext(ctx, query, args...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // beat goes by the database's clock alone. The record of a window outlives its job, so a slow process finds it.
 func (q *databaseQueue) beat(ctx context.Context, _ *lease.DB, s *schedule) (time.Duration, error) {
-	key := fmt.Sprintf("%s every %v with %x", s.job.Kind, s.interval, sha256.Sum256([]byte(s.job.Args)))
-	var now, entered int64
-	if err := q.db.QueryRowContext(ctx, q.sql.window, key).Scan(&now, &entered); err != nil {
+	var clock struct {
+		Now     int64 `db:"now"`
+		Entered int64 `db:"entered"`
+	}
+	if err := q.own(ctx, func(ctx context.Context) error { return q.db.GetContext(ctx, &clock, q.sql.window, s.name) }); err != nil {
 		return 0, err
 	}
-	into := now % s.interval.Milliseconds()
-	end := time.Now().Add(s.interval - time.Duration(into)*time.Millisecond)
-	var err error
-	if entered < now-into {
-		err = q.enter(ctx, key, now-into, s.job)
+	now, asked := time.UnixMilli(clock.Now), time.Now()
+	started, next := s.window(now)
+	if !started.IsZero() && clock.Entered < started.UnixMilli() {
+		if err := q.enter(ctx, s, started.UnixMilli()); err != nil {
+			return 0, err
+		}
+		q.changed.fire()
 	}
-	return min(time.Until(end), time.Minute), err // this machine's clock may stop, as in a suspend
+	s.coming = next
+	return min(next.Sub(now)-time.Since(asked), longestNap), nil
 }
 
 // enter records a window and adds its job, unless another process has. On PostgreSQL that is one statement, or a process
 // that stalled between the two would keep all the others waiting for the record.
-func (q *databaseQueue) enter(ctx context.Context, key string, window int64, j Job) error {
+func (q *databaseQueue) enter(ctx context.Context, s *schedule, window int64) error {
+	b := s.batch
 	if q.postgres {
-		first, err := q.affects(ctx, q.sql.enterAndAdd, key, window, j.Kind, j.Args, j.MaxAttempts)
-		if first {
-			q.changed.fire()
-		}
-		return err
+		return q.ownExec(ctx, q.sql.enterAndAdd, s.name, window, b.kind, b.args[0], b.attempts, b.key)
 	}
-	return q.db.InTx(ctx, nil, func(ctx context.Context) error {
-		if first, err := q.affects(ctx, q.sql.enter, key, window); !first {
-			return err
-		}
-		return q.add(ctx, q.db, j, when{})
+	return q.own(ctx, func(ctx context.Context) error {
+		return q.db.InTx(ctx, nil, func(ctx context.Context) error {
+			if first, err := q.affects(ctx, q.sql.enter, s.name, window); !first {
+				return err
+			}
+			return q.ownExec(ctx, q.sql.addScheduled, b.kind, b.args[0], b.attempts, b.key)
+		})
 	})
 }
 
-func (q *databaseQueue) next(ctx context.Context, kinds []string) (time.Duration, error) {
+// storedKinds lists the values of the column kind that a runner wants, each with its room.
+func storedKinds(w wanted) (kinds []string, rooms []int64) {
+	for kind, room := range w.room {
+		if kinds, rooms = append(kinds, kind), append(rooms, int64(room)); w.carried {
+			kinds, rooms = append(kinds, carriedPrefix+kind), append(rooms, int64(room))
+		}
+	}
+	return kinds, rooms
+}
+
+func (q *databaseQueue) next(ctx context.Context, w wanted) (time.Duration, error) {
 	var wait sql.NullInt64
-	if err := q.db.GetContext(ctx, &wait, q.sql.next, list(q, kinds)); err != nil || !wait.Valid {
+	kinds, _ := storedKinds(w)
+	err := q.own(ctx, func(ctx context.Context) error { return q.db.GetContext(ctx, &wait, q.sql.next, list(q, kinds)) })
+	if err != nil || !wait.Valid {
 		return never, err
 	}
 	return time.Duration(min(wait.Int64, never.Milliseconds())) * time.Millisecond, nil
 }
 
-func (q *databaseQueue) claim(ctx context.Context, by claimant, kinds []string, n int) (jobs []Job, err error) {
-	err = q.db.SelectContext(ctx, &jobs, q.sql.claim, list(q, kinds), n, by.token, millis(by.timeout))
-	return jobs, err
+func (q *databaseQueue) claim(ctx context.Context, by claimant, w wanted, n int) (jobs []claimed, err error) {
+	kinds, rooms := storedKinds(w)
+	err = q.own(ctx, func(ctx context.Context) error {
+		return q.db.SelectContext(ctx, &jobs, q.sql.claim, list(q, kinds), n, by.token, millis(by.timeout), list(q, rooms))
+	})
+	if err != nil {
+		return nil, err
+	}
+	return jobs, nil
 }
 
 func (q *databaseQueue) renew(ctx context.Context, by claimant, ids []int64) (kept []int64, err error) {
-	err = q.db.SelectContext(ctx, &kept, q.sql.renew, list(q, ids), by.token, millis(by.timeout))
+	err = q.own(ctx, func(ctx context.Context) error {
+		return q.db.SelectContext(ctx, &kept, q.sql.renew, list(q, ids), by.token, millis(by.timeout))
+	})
 	return kept, err
 }
 
 func (q *databaseQueue) finish(ctx context.Context, by claimant, ids []int64) error {
-	_, err := q.db.ExecContext(ctx, q.sql.finish, list(q, ids), by.token)
-	return err
+	return q.ownExec(ctx, q.sql.finish, list(q, ids), by.token)
 }
 
 func (q *databaseQueue) release(ctx context.Context, by claimant, id int64, v verdict) error {
-	_, err := q.db.ExecContext(ctx, q.sql.release, id, by.token, v.ran, v.failed, millis(v.delay), v.text)
-	return err
+	return q.ownExec(ctx, q.sql.release, list(q, []int64{id}), by.token, v.ran, v.failed, millis(v.delay), v.text, v.ran || v.snoozed)
+}
+
+func (q *databaseQueue) Counts(ctx context.Context) (counts []Count, err error) {
+	err = q.db.SelectContext(lease.Primary(ctx), &counts, q.sql.counts)
+	slices.SortFunc(counts, byKind)
+	return counts, err
 }
 
 func (q *databaseQueue) Failed(ctx context.Context, afterID int64, limit int) (jobs []Job, err error) {

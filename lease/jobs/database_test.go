@@ -26,7 +26,7 @@ func TestEveryChangeOfStateChecksTheClaim(t *testing.T) {
 		q, kind := f.queue, echo(f.runner(Config{}), "a", nil)
 		slow, next := claimant{"slow", 0}, claimant{"next", time.Hour}
 		claim := func(by claimant) (ids []int64) {
-			jobs, err := q.claim(ctx, by, []string{"a"}, 5)
+			jobs, err := q.claim(ctx, by, wanted{room: map[string]int{"a": 5}}, 5)
 			require.NoError(t, err)
 			for _, j := range jobs {
 				ids = append(ids, j.ID)
@@ -37,7 +37,7 @@ func TestEveryChangeOfStateChecksTheClaim(t *testing.T) {
 		// Found overdue, and then finished: it stays done.
 		require.NoError(t, kind.Enqueue(ctx, ""))
 		ids := claim(slow)
-		wait, err := q.next(ctx, []string{"a"})
+		wait, err := q.next(ctx, wanted{room: map[string]int{"a": 5}})
 		require.NoError(t, err)
 		require.LessOrEqual(t, wait, time.Duration(0))
 		require.NoError(t, q.finish(ctx, slow, ids))

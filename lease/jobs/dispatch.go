@@ -14,7 +14,7 @@ const (
 	queueWait = 30 * time.Second
 )
 
-// dispatcher is the state of one call of Run, and belongs to its goroutine. It alone talks to the queue, with no lease,
+// dispatcher is the state of one call of Run, and belongs to its goroutine. It alone talks to the queue,
 // so that outcomes, renewals and claims go in batches and the bookkeeping never needs more than one connection.
 type dispatcher struct {
 	*Runner
@@ -24,6 +24,7 @@ type dispatcher struct {
 	me      claimant
 	held    map[int64]*attempt // the claims: running, or ended and not yet recorded
 	active  int                // jobs that are running, those with lost claims too
+	busy    map[string]int     // the same by kind
 	ended   chan *attempt      // has room for all of them
 	renewAt time.Time
 	eager   bool // a job is probably due, so a claim need not look first
@@ -50,6 +51,7 @@ func (d *dispatcher) serve(ctx context.Context) {
 func (d *dispatcher) collect(a *attempt) {
 	for {
 		d.active--
+		d.busy[a.Kind]--
 		a.collected, a.verdict = true, d.judge(a)
 		select {
 		case a = <-d.ended:
@@ -137,9 +139,9 @@ func (d *dispatcher) renew(ctx context.Context) error {
 
 // start adds the recurring jobs that are due, and starts as many jobs as there are free workers.
 func (d *dispatcher) start(ctx, serving context.Context) (time.Duration, error) {
-	kinds, schedules, _ := d.registered()
+	setUp := d.registered()
 	wait := d.cfg.PollInterval
-	for _, s := range schedules {
+	for _, s := range setUp.schedules {
 		if time.Until(s.due) <= 0 {
 			next, err := d.queue.beat(ctx, d.db, s)
 			if err != nil {
@@ -150,15 +152,21 @@ func (d *dispatcher) start(ctx, serving context.Context) (time.Duration, error) 
 		wait = min(wait, time.Until(s.due))
 	}
 	free := d.cfg.Concurrency - d.active
-	if free == 0 || len(kinds) == 0 {
+	w := wanted{room: map[string]int{}, carried: setUp.restore != nil}
+	for kind, h := range setUp.handlers {
+		if room := min(free, h.limit-d.busy[kind]); room > 0 {
+			w.room[kind] = room
+		}
+	}
+	if len(w.room) == 0 {
 		return wait, nil
 	}
 	if !d.eager {
-		if next, err := d.queue.next(ctx, kinds); err != nil || next > 0 {
+		if next, err := d.queue.next(ctx, w); err != nil || next > 0 {
 			return min(wait, next), err
 		}
 	}
-	jobs, err := d.queue.claim(ctx, d.me, kinds, free)
+	jobs, err := d.queue.claim(ctx, d.me, w, free)
 	for _, j := range jobs {
 		d.launch(j, serving.Err() != nil)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"errors"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -20,102 +21,138 @@ type processQueue struct {
 
 	mu       sync.Mutex // guards the fields below, and the entries
 	lastID   int64
-	pending  []*entry // by rising ID, which is the order of arrival
-	promised int      // places kept for jobs whose transactions are still open
-	full     bool     // a job has been dropped, and the queue has not been down to half since
+	pending  []*entry       // by rising ID, which is the order of arrival
+	promised int            // places kept for jobs whose transactions are still open
+	open     map[string]int // the unique keys of those transactions; a job that holds one does not start
+	full     bool           // a job has been dropped, and the queue has not been down to half since
 	running  map[int64]*entry
 	failed   []*entry // by rising ID
 }
 
 type entry struct {
-	Job
-	due time.Time
+	claimed
+	due      time.Time
+	priority int
+	key      string // until it first starts
 }
 
 // NewProcessQueue returns a queue in memory, whose jobs are lost when the process ends. It holds 1,000 pending jobs,
 // and keeps the newest 1,000 that have failed.
-func NewProcessQueue() Queue { return &processQueue{running: map[int64]*entry{}} }
+func NewProcessQueue() Queue {
+	return &processQueue{running: map[int64]*entry{}, open: map[string]int{}}
+}
 
 func (q *processQueue) changes() *signal { return &q.changed }
 
-func (q *processQueue) add(ctx context.Context, db *lease.DB, j Job, w when) error {
-	e := &entry{Job: j, due: time.Now().Add(w.delay)}
-	if w.at.After(e.due) {
-		e.due = w.at
+func (q *processQueue) add(ctx context.Context, db *lease.DB, b batch) error {
+	if b.tx != nil {
+		return errors.New("dblease: jobs.In needs a database queue, since a process queue cannot tell whether that transaction commits; use InTx")
 	}
-	if kept, first := q.promise(); !kept {
+	due := time.Now().Add(b.delay)
+	if b.at.After(due) {
+		due = b.at
+	}
+	places, kept, first := q.promise(b)
+	if !kept {
 		if first {
-			db.Logger().Warn("dblease: the process queue is full, and new jobs are being dropped", "job", j.Kind)
+			db.Logger().Warn("dblease: the process queue is full, and new jobs are being dropped", "job", b.kind)
 		}
 		return ErrQueueFull
 	}
-	var rolledBack atomic.Bool
-	db.AfterRollback(ctx, func() {
-		rolledBack.Store(true)
-		q.mu.Lock()
-		defer q.mu.Unlock()
-		q.promised--
-	})
-	db.AfterCommit(ctx, func() {
+	end := func(commit bool) {
 		defer q.changed.fire()
 		q.mu.Lock()
 		defer q.mu.Unlock()
-		q.promised--
-		q.lastID++
-		e.ID, q.pending = q.lastID, append(q.pending, e)
-	})
+		q.promised -= places
+		if q.open[b.key]--; q.open[b.key] <= 0 {
+			delete(q.open, b.key)
+		}
+		if !commit || q.holdsLocked(b.key) {
+			return
+		}
+		for _, args := range b.args {
+			q.lastID++
+			job := Job{ID: q.lastID, Kind: b.kind, Args: args, MaxAttempts: b.attempts}
+			q.pending = append(q.pending, &entry{claimed{job, b.carried}, due, b.priority, b.key})
+		}
+	}
+	var rolledBack atomic.Bool
+	db.AfterRollback(ctx, func() { rolledBack.Store(true); end(false) })
+	db.AfterCommit(ctx, func() { end(true) })
 	if rolledBack.Load() {
 		return sql.ErrTxDone
 	}
 	return nil
 }
 
-// promise keeps a place if there is one, and otherwise reports whether this refusal is the first of its episode.
-func (q *processQueue) promise() (kept, first bool) {
+func (q *processQueue) holdsLocked(key string) bool {
+	return key != "" && slices.ContainsFunc(q.pending, func(e *entry) bool { return e.key == key })
+}
+
+// promise keeps the places that a batch needs if there are enough, and otherwise reports whether this refusal is the first of its
+// episode.
+func (q *processQueue) promise(b batch) (places int, kept, first bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if !q.holdsLocked(b.key) {
+		places = len(b.args)
+	}
 	taken := len(q.pending) + q.promised
-	if taken >= processLimit {
+	if places > 0 && taken+places > processLimit {
 		first, q.full = !q.full, true
-		return false, first
+		return 0, false, first
 	}
 	q.full = q.full && taken > processLimit/2
-	q.promised++
-	return true, false
+	if q.promised += places; b.key != "" {
+		q.open[b.key]++
+	}
+	return places, true, false
 }
 
 func (q *processQueue) beat(ctx context.Context, db *lease.DB, s *schedule) (time.Duration, error) {
-	if s.due.IsZero() {
-		return s.interval, nil
+	fire, wait := !s.due.IsZero(), s.interval
+	if s.calendar != nil {
+		started, next := s.window(time.Now())
+		fire, wait, s.coming = !started.IsZero(), min(time.Until(next), longestNap), next
+	} else if fire {
+		wait -= time.Since(s.due) % s.interval
 	}
-	_ = q.add(ctx, db, s.job, when{}) // a full queue has warned
-	return s.interval - time.Since(s.due)%s.interval, nil
+	if fire {
+		_ = q.add(ctx, db, s.batch) // a full queue has warned
+	}
+	return wait, nil
 }
 
-func (q *processQueue) next(_ context.Context, kinds []string) (time.Duration, error) {
+func (q *processQueue) offersLocked(e *entry, w wanted) bool {
+	return w.room[e.Kind] > 0 && (w.carried || e.Carried == "") && q.open[e.key] == 0
+}
+
+func (q *processQueue) next(_ context.Context, w wanted) (time.Duration, error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	now, next := time.Now(), never
 	for _, e := range q.pending {
-		if slices.Contains(kinds, e.Kind) {
+		if q.offersLocked(e, w) {
 			next = min(next, e.due.Sub(now))
 		}
 	}
 	return next, nil
 }
 
-func (q *processQueue) claim(_ context.Context, _ claimant, kinds []string, n int) (jobs []Job, _ error) {
+func (q *processQueue) claim(_ context.Context, _ claimant, w wanted, n int) (jobs []claimed, _ error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	now := time.Now()
-	q.pending = slices.DeleteFunc(q.pending, func(e *entry) bool {
-		if len(jobs) == n || e.due.After(now) || !slices.Contains(kinds, e.Kind) {
-			return false
+	now, taken := time.Now(), map[string]int{}
+	due := slices.DeleteFunc(slices.Clone(q.pending), func(e *entry) bool { return e.due.After(now) || !q.offersLocked(e, w) })
+	slices.SortStableFunc(due, func(a, b *entry) int { return cmp.Compare(b.priority, a.priority) })
+	for _, e := range due {
+		if len(jobs) < n && taken[e.Kind] < w.room[e.Kind] {
+			taken[e.Kind]++
+			e.Attempts, e.key = e.Attempts+1, ""
+			q.running[e.ID], jobs = e, append(jobs, e.claimed)
 		}
-		e.Attempts++
-		q.running[e.ID], jobs = e, append(jobs, e.Job)
-		return true
-	})
+	}
+	q.pending = slices.DeleteFunc(q.pending, func(e *entry) bool { return q.running[e.ID] != nil })
 	return jobs, nil
 }
 
@@ -154,6 +191,32 @@ func (q *processQueue) stranded() int {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return len(q.pending)
+}
+
+func (q *processQueue) Counts(context.Context) (counts []Count, _ error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	of := func(e *entry) *Count {
+		i, found := slices.BinarySearchFunc(counts, Count{Kind: e.Kind}, byKind)
+		if !found {
+			counts = slices.Insert(counts, i, Count{Kind: e.Kind})
+		}
+		return &counts[i]
+	}
+	for _, e := range q.pending {
+		if c, waited := of(e), time.Since(e.due); waited < 0 {
+			c.Delayed++
+		} else {
+			c.Due, c.OldestDue = c.Due+1, max(c.OldestDue, waited)
+		}
+	}
+	for _, e := range q.running {
+		of(e).Running++
+	}
+	for _, e := range q.failed {
+		of(e).Failed++
+	}
+	return counts, nil
 }
 
 func (q *processQueue) Failed(_ context.Context, afterID int64, limit int) (jobs []Job, _ error) {

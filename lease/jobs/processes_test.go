@@ -162,11 +162,13 @@ func TestEachWindowGivesOneJobAcrossProcesses(t *testing.T) {
 func TestMissedWindowsAreNotReplayed(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
 		f := open(t, pool.Config{URL: b.URL(t)})
-		s := &schedule{job: Job{Kind: "a", Args: "0", MaxAttempts: 1}, interval: 1000 * 24 * time.Hour}
-		for want := 1; want <= 2; want++ {
+		r := f.runner(Config{})
+		echo(r, "a", nil).Every(1000*24*time.Hour, "")
+		for s, want := r.schedules[0], 1; want <= 2; want++ {
 			for range 3 {
 				_, err := f.queue.beat(t.Context(), f.DB, s)
 				require.NoError(t, err)
+				f.MustExec("UPDATE dblease_jobs SET was_due = due") // it has started, so another may wait
 			}
 			require.Equal(t, want, f.count("dblease_jobs"))
 			f.MustExec("UPDATE dblease_jobs_windows SET started = 0")

@@ -1,11 +1,14 @@
 package jobs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
 	"sync"
 	"time"
+
+	"github.com/jmoiron/sqlx"
 
 	"github.com/dblease/dblease/lease"
 )
@@ -28,15 +31,17 @@ type Queue interface {
 	Retry(ctx context.Context, id int64) error
 	// Discard deletes a failed job.
 	Discard(ctx context.Context, id int64) error
+	// Counts describes each kind that has jobs, in the order of their names. It reads the whole queue.
+	Counts(ctx context.Context) ([]Count, error)
 
-	// add stores a job, as part of any InTx on the runner's db.
-	add(ctx context.Context, db *lease.DB, j Job, w when) error
+	// add stores all of the jobs or none, as part of any InTx on the runner's db.
+	add(ctx context.Context, db *lease.DB, b batch) error
 	// beat adds the schedule's job if its time has come, and returns when to ask again.
 	beat(ctx context.Context, db *lease.DB, s *schedule) (time.Duration, error)
-	// next returns how long it is until a job of these kinds is due. It only reads.
-	next(ctx context.Context, kinds []string) (time.Duration, error)
+	// next returns how long it is until a wanted job is due. It only reads.
+	next(ctx context.Context, w wanted) (time.Duration, error)
 	// claim takes up to n due jobs, and counts an attempt for each.
-	claim(ctx context.Context, by claimant, kinds []string, n int) ([]Job, error)
+	claim(ctx context.Context, by claimant, w wanted, n int) ([]claimed, error)
 
 	// These three pass over any job whose claim is no longer the claimant's.
 	renew(ctx context.Context, by claimant, ids []int64) (kept []int64, err error)
@@ -58,10 +63,41 @@ type Job struct {
 	Error       string `db:"error"` // of the last attempt that failed
 }
 
-// when says when a job is first due: after a delay, and not before a time.
-type when struct {
-	delay time.Duration
-	at    time.Time
+// Count says how many jobs of one kind are in each state.
+type Count struct {
+	Kind      string        `db:"kind"`
+	Due       int           `db:"due"`     // wait for a worker
+	Delayed   int           `db:"delayed"` // wait for their time, or for a retry
+	Running   int           `db:"running"`
+	Failed    int           `db:"failed"`
+	OldestDue time.Duration `db:"oldest_due"` // the longest that any job has waited for a worker
+}
+
+func byKind(a, b Count) int { return cmp.Compare(a.Kind, b.Kind) }
+
+// batch is one or more new jobs that differ only in their arguments.
+type batch struct {
+	kind     string
+	args     []string // JSON
+	attempts int
+	priority int
+	delay    time.Duration // they are first due after this, and not before at
+	at       time.Time
+	key      string // see uniqueKey; "" if it is not unique
+	carried  string
+	tx       sqlx.ExecerContext
+}
+
+// claimed is a job as a runner gets it.
+type claimed struct {
+	Job
+	Carried string `db:"carried"`
+}
+
+// wanted says which jobs a runner can take now.
+type wanted struct {
+	room    map[string]int // how many of each kind; above 0
+	carried bool           // also those with carried data
 }
 
 // claimant is one call of Runner.Run.
@@ -72,17 +108,11 @@ type claimant struct {
 
 // verdict says what becomes of a job that has not succeeded. The zero verdict puts it back in its old place.
 type verdict struct {
-	ran    bool          // the attempt counts
-	delay  time.Duration // before the next attempt, if it ran
-	failed bool          // there is no next attempt
-	text   string
-}
-
-// schedule is one call of Kind.Every.
-type schedule struct {
-	job      Job
-	interval time.Duration
-	due      time.Time // when to call beat; it belongs to the runner's loop
+	ran     bool          // the attempt counts
+	snoozed bool          // it does not count, and the job waits all the same
+	delay   time.Duration // before the next attempt, if it ran or snoozed
+	failed  bool          // there is no next attempt
+	text    string
 }
 
 // signal wakes all who wait for a change.

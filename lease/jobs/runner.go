@@ -9,8 +9,10 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"maps"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/lease/internal/lender"
@@ -25,16 +27,29 @@ type Runner struct {
 	running atomic.Bool
 	warning sync.Once
 
-	mu        sync.Mutex // guards the fields below; the slices are only appended to
-	handlers  map[string]func(ctx context.Context, args string) error
-	kinds     []string
+	mu sync.Mutex // guards the registry
+	registry
+}
+
+// registry is what has been set up. A copy stays valid, since the map is replaced and the slice is only appended to.
+type registry struct {
+	handlers  map[string]handler
 	schedules []*schedule
+	save      func(context.Context) string
+	restore   func(context.Context, string) context.Context
 	err       error // the first mistake in the set-up
+}
+
+// handler is how the jobs of one kind are run.
+type handler struct {
+	run     func(ctx context.Context, args string) error
+	limit   int
+	timeout time.Duration
 }
 
 // NewRunner makes a runner whose jobs get their leases from db. Run reports a bad cfg.
 func NewRunner(db *lease.DB, q Queue, cfg Config) *Runner {
-	r := &Runner{db: db, queue: q, handlers: map[string]func(context.Context, string) error{}}
+	r := &Runner{db: db, queue: q, registry: registry{handlers: map[string]handler{}}}
 	r.cfg, r.err = cfg.resolve()
 	return r
 }
@@ -52,10 +67,28 @@ func (r *Runner) change(fn func() error) error {
 	return err
 }
 
-func (r *Runner) registered() (kinds []string, schedules []*schedule, err error) {
+func (r *Runner) setLocked(kind string, h handler) {
+	r.handlers = maps.Clone(r.handlers)
+	r.handlers[kind] = h
+}
+
+func (r *Runner) registered() registry {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.kinds, r.schedules, r.err
+	return r.registry
+}
+
+// Carry takes something from the context of Enqueue to the job, such as a tenant. What save returns is stored with the job, and
+// may be up to 8 KiB of text. Unless it is empty, restore gets it before each attempt, and returns the job's context, which must
+// come from the one that it is given. A runner that has not called Carry leaves such jobs to one that has.
+func (r *Runner) Carry(save func(context.Context) string, restore func(context.Context, string) context.Context) {
+	_ = r.change(func() error { // Run reports it
+		if save == nil || restore == nil {
+			return errors.New("dblease: Carry needs both save and restore")
+		}
+		r.save, r.restore = save, restore
+		return nil
+	})
 }
 
 // Run runs jobs until ctx ends. Then it claims no more, gives running jobs the grace period, cancels those that are
@@ -67,9 +100,9 @@ func (r *Runner) Run(ctx context.Context) error {
 		return errors.New("dblease: this job runner is already running; raise its Concurrency instead")
 	}
 	defer r.running.Store(false)
-	_, schedules, err := r.registered()
-	if err != nil {
-		return err
+	setUp := r.registered()
+	if setUp.err != nil {
+		return setUp.err
 	}
 	if size := r.db.Info().Config.Size; r.cfg.Concurrency >= size {
 		r.warning.Do(func() {
@@ -77,12 +110,12 @@ func (r *Runner) Run(ctx context.Context) error {
 				"WORKER_CONCURRENCY", "workers", r.cfg.Concurrency, "size", size)
 		})
 	}
-	for _, s := range schedules {
-		*s = schedule{job: s.job, interval: s.interval}
+	for _, s := range setUp.schedules {
+		s.due, s.coming = time.Time{}, time.Time{}
 	}
 	d := &dispatcher{
 		Runner: r, base: lender.WithGroup(lease.Detach(ctx)), me: claimant{rand.Text(), r.cfg.ClaimTimeout},
-		held: map[int64]*attempt{}, ended: make(chan *attempt, r.cfg.Concurrency),
+		held: map[int64]*attempt{}, busy: map[string]int{}, ended: make(chan *attempt, r.cfg.Concurrency),
 	}
 	d.run(ctx)
 	if left := r.queue.stranded(); left > 0 {

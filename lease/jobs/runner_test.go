@@ -125,7 +125,7 @@ func TestATypedNilErrorFailsOnlyItsJob(t *testing.T) {
 func TestBackoffDoublesWithJitterUpToAnHour(t *testing.T) {
 	r := inMemory(t).runner(Config{Backoff: time.Second})
 	for attempts, full := range map[int]time.Duration{1: time.Second, 4: 8 * time.Second, 5000: time.Hour} {
-		a := &attempt{Job: Job{Attempts: attempts, MaxAttempts: 9999}, err: errExited}
+		a := &attempt{claimed: claimed{Job: Job{Attempts: attempts, MaxAttempts: 9999}}, err: errExited}
 		delay := r.judge(a).delay
 		require.True(t, delay <= full && delay >= full*3/4, delay)
 		require.NotEqual(t, delay, r.judge(a).delay)

@@ -3,23 +3,27 @@ package jobs
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"strings"
+	"time"
 
+	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/lease"
 )
 
-// migrations returns the scripts that make the tables. The format version is the number of them that have run, so a
-// released script never changes.
+// migrations returns the scripts that make the tables. The format is the number of them that have run, so a released script
+// never changes. The column revision records it. The column version is the oldest format whose releases can still use the
+// tables, and a release refuses a version above its own format.
 //
 // Times are milliseconds since 1970 on the database's clock. A job may be claimed once its due time has passed. A claim
-// moves due to the claim's own end, so taking over from a dead process is just another claim. A failed job has no due
-// time, and a finished one is deleted.
+// moves due to the claim's own end, so taking over from a dead process is just another claim. It also sets was_due, which is
+// therefore null only until the job first starts. A failed job has no due time, and a finished one is deleted.
 func migrations() []string {
 	return []string{`
 CREATE TABLE {schema}dblease_jobs_format (version INTEGER NOT NULL);
-INSERT INTO {schema}dblease_jobs_format VALUES (0);
+INSERT INTO {schema}dblease_jobs_format VALUES (1);
 CREATE TABLE {schema}dblease_jobs (
 	id           {serial},
 	kind         TEXT NOT NULL,
@@ -33,73 +37,185 @@ CREATE TABLE {schema}dblease_jobs (
 );
 CREATE INDEX dblease_jobs_due ON dblease_jobs (kind, due, id);
 CREATE INDEX dblease_jobs_failed ON dblease_jobs (id) WHERE due IS NULL;
-CREATE TABLE {schema}dblease_jobs_windows (schedule TEXT PRIMARY KEY, started BIGINT NOT NULL)`,
+CREATE TABLE {schema}dblease_jobs_windows (schedule TEXT PRIMARY KEY, started BIGINT NOT NULL)`, `
+ALTER TABLE {schema}dblease_jobs ADD priority BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE {schema}dblease_jobs ADD unique_key TEXT;
+ALTER TABLE {schema}dblease_jobs ADD carried TEXT NOT NULL DEFAULT '';
+ALTER TABLE {schema}dblease_jobs_format ADD revision INTEGER NOT NULL DEFAULT 2`,
 	}
 }
 
-// dialect fills in the parts of a statement that differ between the backends. {first} picks the $2 oldest due jobs of
-// the kinds in $1. It reads each kind's own stretch of the index, so a backlog of other kinds costs it nothing.
-func dialect(postgres bool, schema string) *strings.Replacer {
-	if postgres {
-		const now = "floor(date_part('epoch', statement_timestamp()) * 1000)::bigint"
-		return strings.NewReplacer("{schema}", schema, "{serial}", "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
-			"{now}", now, "{max}", "greatest", "{ids}", "= ANY ($1::bigint[])", "{kinds}", "unnest($1::text[]) AS k (value)",
-			"{first}", `= ANY (ARRAY(SELECT j.id FROM unnest($1::text[]) AS k (value), LATERAL (
-				SELECT id, due FROM `+schema+`dblease_jobs WHERE kind = k.value AND due <= `+now+`
-				ORDER BY due, id LIMIT $2 FOR UPDATE SKIP LOCKED) AS j ORDER BY j.due, j.id LIMIT $2))`)
+// holdsKey is true of a job that keeps duplicates out.
+const holdsKey = "unique_key IS NOT NULL AND was_due IS NULL"
+
+// index is one of those that are built apart from the scripts, since a large table must stay in use meanwhile.
+type index struct{ sort, name, columns string }
+
+// The expression due + 0 keeps a planner from answering a claim with dblease_jobs_due, which ignores priorities.
+func indexes() []index {
+	return []index{
+		{"INDEX", "dblease_jobs_rank", "(kind, priority, (due + 0), id)"},
+		{"UNIQUE INDEX", "dblease_jobs_unique", "(unique_key) WHERE " + holdsKey},
 	}
-	const now = "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)"
-	return strings.NewReplacer("{schema}", "", "{serial}", "INTEGER PRIMARY KEY AUTOINCREMENT",
-		"{now}", now, "{max}", "max", "{ids}", "IN (SELECT value FROM json_each($1))", "{kinds}", "json_each($1) AS k",
-		"{first}", `IN (SELECT j.id FROM json_each($1) AS k CROSS JOIN dblease_jobs AS j ON j.id IN (
-			SELECT id FROM dblease_jobs WHERE kind = k.value AND due <= `+now+`
-			ORDER BY due, id LIMIT $2) ORDER BY j.due, j.id LIMIT $2)`)
 }
 
-// migrate brings the tables to the current format, and returns the dialect for them. Processes take turns at it.
-func migrate(ctx context.Context, db *lease.DB) (words *strings.Replacer, err error) {
+func (i index) create(how string) string {
+	return fmt.Sprintf("CREATE %s %s %s ON {schema}dblease_jobs %s", i.sort, how, i.name, i.columns)
+}
+
+// The keys of PostgreSQL's advisory locks for the scripts and for the indexes. The first spells "dblease".
+const scriptLock, indexLock int64 = 0x64626c65617365, 0x64626c65617366
+
+// tables is where the job tables are.
+type tables struct {
+	db       *lease.DB
+	postgres bool
+	schema   string // with its dot, or ""
+	words    *strings.Replacer
+}
+
+// migrate brings the tables to the current format. Processes take turns at it.
+func migrate(ctx context.Context, db *lease.DB) (*tables, error) {
+	const lockNotAvailable, notAllowed = "55P03", "42501"
+	t := &tables{db: db, postgres: db.Info().Backend == dburl.Postgres}
+	ctx = lease.Primary(ctx)
 	// A stricter level would hide what the process before has committed.
-	err = db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, func(ctx context.Context) error {
-		postgres := db.Info().Backend == dburl.Postgres
-		schema, exists, err := locate(ctx, db, postgres)
-		if err != nil {
-			return err
-		}
-		words = dialect(postgres, schema)
-		scripts, version := migrations(), 0
-		if exists {
-			err = db.GetContext(ctx, &version, words.Replace("SELECT version FROM {schema}dblease_jobs_format"))
-		}
-		if version > len(scripts) || version < 0 {
-			return fmt.Errorf("they have format version %d, and this release knows only up to %d; upgrade dblease",
-				version, len(scripts))
-		}
-		for ; err == nil && version < len(scripts); version++ {
-			_, err = db.ExecContext(ctx, words.Replace(
-				fmt.Sprint(scripts[version], "; UPDATE {schema}dblease_jobs_format SET version = ", version+1)))
-		}
-		return err
-	})
-	if err != nil {
+	err := db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, t.runScripts)
+	for dberrors.Code(err) == lockNotAvailable && pause(ctx, time.Second) == nil {
+		db.Logger().Warn("dblease: the upgrade of the job tables waits for a transaction that uses them")
+		err = db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, t.runScripts)
+	}
+	if err == nil && t.postgres {
+		err = t.awaitIndexes(ctx)
+	}
+	if dberrors.Code(err) == notAllowed {
+		return nil, fmt.Errorf("dblease: this role may not read, create or upgrade the job tables; run "+
+			"`dblease jobs upgrade` once as a role that owns them: %w", err)
+	} else if err != nil {
 		return nil, fmt.Errorf("dblease: cannot use the job tables: %w", err)
 	}
-	return words, nil
+	return t, nil
+}
+
+func pause(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}
+
+func (t *tables) exec(ctx context.Context, script string) error {
+	_, err := t.db.ExecContext(ctx, t.words.Replace(script))
+	return err
+}
+
+func (t *tables) runScripts(ctx context.Context) error {
+	exists, err := t.locate(ctx)
+	if err != nil {
+		return err
+	}
+	t.words = dialect(t.postgres, t.schema)
+	all, format := migrations(), struct{ Version, Revision int }{}
+	if exists { // format 1 has no column revision, so there the name means the outer one
+		err = t.db.QueryRowContext(ctx, t.words.Replace(`SELECT (SELECT version FROM {schema}dblease_jobs_format),
+			(SELECT revision FROM {schema}dblease_jobs_format) FROM (SELECT 1 AS revision) AS first`)).Scan(&format.Version, &format.Revision)
+	}
+	if format.Version > len(all) || min(format.Version, format.Revision) < 0 {
+		return fmt.Errorf("they have format version %d, and this release knows only up to %d; upgrade dblease", format.Version, len(all))
+	}
+	if err != nil || format.Revision >= len(all) {
+		return err
+	}
+	scripts := all[format.Revision:]
+	if t.postgres { // everyone else waits behind a statement that waits for the table
+		scripts = append([]string{"SET LOCAL lock_timeout = '500ms'"}, scripts...)
+	}
+	if !t.postgres || !exists {
+		for _, i := range indexes() {
+			scripts = append(scripts, i.create("IF NOT EXISTS"))
+		}
+	}
+	return t.exec(ctx, strings.Join(scripts, ";\n"))
 }
 
 // locate finds the tables, or where they will go. Statements name that schema, since Enqueue may run under a tenant's
 // search path.
-func locate(ctx context.Context, db *lease.DB, postgres bool) (schema string, exists bool, err error) {
-	if !postgres {
-		err = db.GetContext(ctx, &exists, "SELECT count(*) FROM sqlite_schema WHERE name = 'dblease_jobs_format'")
-		return "", exists, err
+func (t *tables) locate(ctx context.Context) (exists bool, err error) {
+	if !t.postgres {
+		err = t.db.GetContext(ctx, &exists, "SELECT count(*) FROM sqlite_schema WHERE name = 'dblease_jobs_format'")
+		return exists, err
 	}
-	const lockKey = 0x64626c65617365 // "dblease"
-	if _, err := db.ExecContext(ctx, "SELECT pg_advisory_xact_lock($1)", int64(lockKey)); err != nil {
-		return "", false, err
+	if _, err := t.db.ExecContext(ctx, "SELECT pg_advisory_xact_lock($1)", scriptLock); err != nil {
+		return false, err
 	}
-	err = db.QueryRowContext(ctx, `SELECT coalesce(quote_ident(coalesce(found, current_schema())) || '.', ''), found IS NOT NULL
+	err = t.db.QueryRowContext(ctx, `SELECT coalesce(quote_ident(coalesce(found, current_schema())) || '.', ''), found IS NOT NULL
 		FROM (SELECT (SELECT schemaname FROM pg_catalog.pg_tables WHERE tablename = 'dblease_jobs_format'
 			AND schemaname = ANY (current_schemas(false))
-			ORDER BY array_position(current_schemas(false), schemaname) LIMIT 1) AS found) AS t`).Scan(&schema, &exists)
-	return schema, exists, err
+			ORDER BY array_position(current_schemas(false), schemaname) LIMIT 1) AS found) AS t`).Scan(&t.schema, &exists)
+	return exists, err
+}
+
+// awaitIndexes builds the indexes that are missing or invalid, or waits for the process that is building them. It polls for
+// the lock, since a concurrent build waits for every running statement, and so would deadlock with one that waits for it.
+func (t *tables) awaitIndexes(ctx context.Context) error {
+	for {
+		if missing, err := t.missingIndexes(ctx); err != nil || len(missing) == 0 {
+			return err
+		}
+		if err := errors.Join(t.tryToBuild(ctx), pause(ctx, 50*time.Millisecond)); err != nil {
+			return err
+		}
+	}
+}
+
+func (t *tables) missingIndexes(ctx context.Context) (missing []index, err error) {
+	for _, i := range indexes() {
+		var valid bool
+		const query = "SELECT EXISTS (SELECT FROM pg_catalog.pg_index WHERE indexrelid = pg_catalog.to_regclass($1) AND indisvalid)"
+		if err := t.db.GetContext(ctx, &valid, query, t.schema+i.name); err != nil {
+			return nil, err
+		} else if !valid {
+			missing = append(missing, i)
+		}
+	}
+	return missing, nil
+}
+
+// tryToBuild builds the indexes, unless another process has the lock.
+func (t *tables) tryToBuild(ctx context.Context) error {
+	var locked bool
+	if t.db.Info().Config.TransactionPooling { // only a transaction can hold a lock, and the build needs another connection
+		return t.db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, func(tx context.Context) error {
+			if err := t.db.GetContext(tx, &locked, "SELECT pg_try_advisory_xact_lock($1)", indexLock); !locked {
+				return err
+			}
+			if err := t.exec(tx, "SET LOCAL idle_in_transaction_session_timeout = 0"); err != nil { // this also ends its snapshot
+				return err
+			}
+			apart, cancel := context.WithCancel(lease.Detach(ctx))
+			defer cancel()
+			defer context.AfterFunc(ctx, cancel)()
+			return t.build(apart)
+		})
+	}
+	return t.db.Run(ctx, ownName, func(ctx context.Context) error {
+		if err := t.db.GetContext(ctx, &locked, "SELECT pg_try_advisory_lock($1)", indexLock); !locked {
+			return err
+		}
+		return errors.Join(t.build(ctx), t.exec(context.WithoutCancel(ctx), fmt.Sprintf("SELECT pg_advisory_unlock(%d)", indexLock)))
+	})
+}
+
+func (t *tables) build(ctx context.Context) error {
+	missing, err := t.missingIndexes(ctx)
+	for _, i := range missing {
+		if err = t.exec(ctx, "DROP INDEX CONCURRENTLY IF EXISTS {schema}"+i.name); err == nil {
+			err = t.exec(ctx, i.create("CONCURRENTLY"))
+		}
+		if err != nil {
+			break
+		}
+	}
+	return err
 }

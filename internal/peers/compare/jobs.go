@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,8 +24,9 @@ import (
 
 // queue is one library's database queue, of jobs that do nothing.
 type queue struct {
-	fill func(n int) // empties it, and adds n jobs
-	left func() bool // whether any job is not yet recorded as done
+	fill   func(n int) // empties it, and adds n jobs
+	left   func() bool // whether any job is not yet recorded as done
+	insert func(n int) // adds n jobs in one call of the library
 	// start runs workers, which call ran for each job.
 	start func(workers int, ran func()) (enqueue, stop func())
 }
@@ -41,6 +43,7 @@ func (s *suite) jobs() {
 		s.row(fmt.Sprintf("Jobs drained by %d workers", workers), ours.drain("dblease", workers, n), theirs.drain("River", workers, n))
 	}
 	s.row("Enqueue to start (the rate is 1 / the median delay)", ours.delay("dblease"), theirs.delay("River"))
+	s.row("Jobs inserted 10,000 at a time", ours.batch("dblease"), theirs.batch("River"))
 
 	db.MustExec("CREATE SCHEMA few; CREATE SCHEMA many")
 	s.backlog("PostgreSQL", server.URL()+"&search_path=few", server.URL()+"&search_path=many")
@@ -51,8 +54,26 @@ func (s *suite) backlog(backend, fewURL, manyURL string) {
 	few, many := open(pool.Config{URL: fewURL}), open(pool.Config{URL: manyURL})
 	defer few.Close()
 	defer many.Close()
-	s.row("One worker behind a backlog, "+backend,
-		leaseQueue(few).behind("1,000 waiting", 1000), leaseQueue(many).behind("1,000,000 waiting", 1_000_000))
+	small, large := leaseQueue(few).behind("1,000 waiting", 1000), leaseQueue(many).behind("1,000,000 waiting", 1_000_000)
+	s.row("One worker behind a backlog, "+backend, small, large)
+	if title := "One worker behind a backlog that is delayed or of lower priority, " + backend; strings.Contains(title, s.only) {
+		for _, db := range []*lease.DB{few, many} { // the statistics stay as they were
+			db.MustExec(`UPDATE dblease_jobs SET priority = id % 2 * 2 - 1, due = due + id % 2 * 9000000000000
+				WHERE id < (SELECT max(id) - 500 FROM dblease_jobs)`)
+		}
+		s.row(title, small, large)
+	}
+}
+
+// batch times one insertion of many jobs into an empty queue.
+func (q queue) batch(name string) entrant {
+	const n = 10_000
+	return entrant{name: name, trial: func() (float64, time.Duration) {
+		q.fill(0)
+		began := time.Now()
+		q.insert(n)
+		return n / time.Since(began).Seconds(), 0
+	}}
 }
 
 // drain times n jobs from the start of the first until the database has them all as done.
@@ -135,6 +156,9 @@ func leaseQueue(db *lease.DB) queue {
 				INSERT INTO dblease_jobs (kind, args, max_attempts, due) SELECT 'noop', '{}', 20, i FROM n WHERE i <= %[1]d;
 				ANALYZE dblease_jobs`, n))
 		},
+		insert: func(n int) {
+			check(jobs.Register[noop](jobs.NewRunner(db, table, jobs.Config{}), "noop", nil).EnqueueMany(ctx, make([]noop, n)))
+		},
 		left: func() (left bool) {
 			check(db.Get(&left, "SELECT EXISTS (SELECT 1 FROM dblease_jobs)"))
 			return left
@@ -164,6 +188,9 @@ func riverQueue(conns *pgxpool.Pool) queue {
 		fill: func(n int) {
 			must(conns.Exec(ctx, fmt.Sprintf(`TRUNCATE river_job; INSERT INTO river_job (kind, args, max_attempts, state)
 				SELECT 'noop', '{}', 20, 'available' FROM generate_series(1, %d); ANALYZE river_job`, n)))
+		},
+		insert: func(n int) {
+			must(must(river.NewClient(driver, &river.Config{Logger: quiet})).InsertMany(ctx, slices.Repeat([]river.InsertManyParams{{Args: noop{}}}, n)))
 		},
 		left: func() (left bool) {
 			check(conns.QueryRow(ctx, "SELECT EXISTS (SELECT 1 FROM river_job WHERE state IN ('available', 'running'))").Scan(&left))

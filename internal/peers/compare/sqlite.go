@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/jmoiron/sqlx"
@@ -154,9 +155,10 @@ func (s *suite) hitRates() {
 		fmt.Printf("  OwnWritesOnly %-5v", own)
 		for _, every := range []int{0, 100, 10, 2, 1} {
 			db := open(pool.Config{URL: s.file()}, lease.WithCache(reqcache.Config{OwnWritesOnly: own}))
-			s.measure(entrant{work: sqlxStore(db).page(every, db.Middleware)})
-			stats := db.LeaseStats()
-			fmt.Printf("  %d%%: %.1f%%", min(every, 1)*100/max(every, 1), 10*float64(stats.CacheHits)/float64(stats.Checkouts))
+			var pages atomic.Int64
+			page := sqlxStore(db).page(every, db.Middleware)
+			s.measure(entrant{work: func(ctx context.Context, n int) error { pages.Add(1); return page(ctx, n) }})
+			fmt.Printf("  %d%%: %.1f%%", min(every, 1)*100/max(every, 1), 10*float64(db.LeaseStats().CacheHits)/float64(pages.Load()))
 			check(db.Close())
 		}
 		fmt.Println()

@@ -108,6 +108,9 @@ func (h *Holder) Init(env *Env, owner Owner, role Role) {
 	h.ticket = lender.Ticket{Holder: h, Urgent: role != Leased}
 }
 
+// Hurry lets the holder take an idle lease's connection at once, as one with no lease may. Call it before any other use.
+func (h *Holder) Hurry() { h.ticket.Urgent = true }
+
 // Owner returns the holder's lease, or nil.
 func (h *Holder) Owner() Owner { return h.owner }
 

@@ -1,0 +1,117 @@
+package jobs
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	cron "github.com/netresearch/go-cron"
+)
+
+// longestNap bounds the time between two looks at the clock, since this machine's may stop, as in a suspend.
+const longestNap = time.Minute
+
+// schedule is one call of Kind.Every or Kind.Cron.
+type schedule struct {
+	batch    batch  // of one job, whose key keeps a second copy from waiting
+	name     string // the same in every process
+	interval time.Duration
+	calendar *calendar // nil for Every
+
+	// These belong to the runner's loop.
+	due    time.Time // when to call beat
+	coming time.Time // the start of the next window, once beat has run
+}
+
+// Every adds a job once in each interval, for as long as the runner runs. It adds none while an earlier one still waits for
+// its first run.
+//
+// On a database queue the windows are counted from 1970 in UTC, and all processes together add one job in each window
+// during which any of them runs. On a process queue the first job comes one interval after the runner starts.
+func (k *Kind[T]) Every(interval time.Duration, args T) {
+	err := k.recur(&schedule{interval: interval}, fmt.Sprint("every ", interval), args, interval >= time.Millisecond)
+	_ = k.runner.change(func() error { return err }) // Run reports it
+}
+
+// Cron adds a job at the times that spec gives in five fields: the minute, the hour, the day of the month, the month and the
+// day of the week. A nil zone means UTC. All processes on a database queue together add one job for each time. None is added
+// at start-up, for a time at which no runner ran, or while an earlier one still waits for its first run.
+//
+// A time that is skipped when the clocks go forward runs just after the change. One that comes twice when they go back runs
+// once, unless the hour field starts with *.
+func (k *Kind[T]) Cron(spec string, zone *time.Location, args T) error {
+	zone = cmp.Or(zone, time.UTC)
+	c, err := parseCalendar(spec, zone)
+	if err != nil {
+		return fmt.Errorf("dblease: the schedule %q of the job %q is refused: %w", spec, k.name, err)
+	}
+	return k.recur(&schedule{calendar: c}, fmt.Sprint("at ", strings.Fields(spec), " in ", zone), args, true)
+}
+
+func (k *Kind[T]) recur(s *schedule, when string, args T, valid bool) error {
+	text, err := k.encode(args)
+	if !valid {
+		err = fmt.Errorf("dblease: the job %q recurs %s; want 1ms or more", k.name, when)
+	}
+	if err = cmp.Or(k.err, err); err != nil {
+		return err
+	}
+	s.name = fmt.Sprintf("%s %s with %x", k.name, when, sha256.Sum256([]byte(text)))
+	s.batch = batch{kind: k.name, args: []string{text}, attempts: defaultAttempts, key: uniqueKey("", s.name)}
+	return k.runner.change(func() error {
+		k.runner.schedules = append(k.runner.schedules, s)
+		return nil
+	})
+}
+
+// window returns the start of the window that needs a job at this time, or zero if none does, and the start of the next.
+func (s *schedule) window(now time.Time) (started, next time.Time) {
+	if s.calendar == nil {
+		started = time.UnixMilli(now.UnixMilli() - now.UnixMilli()%s.interval.Milliseconds())
+		return started, started.Add(s.interval)
+	}
+	if now.Before(s.coming) {
+		return time.Time{}, s.coming
+	}
+	return s.coming, s.calendar.after(now)
+}
+
+// calendar is a parsed cron specification.
+type calendar struct {
+	times  cron.Schedule
+	zone   *time.Location
+	hourly bool // it goes by elapsed hours, so it also runs in an hour that is repeated
+}
+
+func parseCalendar(spec string, zone *time.Location) (*calendar, error) {
+	fields := strings.Fields(spec)
+	if len(fields) != 5 || strings.ContainsAny(spec, "=@") {
+		return nil, errors.New("want five fields: the minute, hour, day of the month, month and day of the week")
+	}
+	const leapGap = 9 // years; the longest between two 29ths of February, and one more
+	times, err := cron.NewParser(cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.DowOrDom).WithMaxSearchYears(leapGap).Parse(spec)
+	if err != nil {
+		return nil, err
+	}
+	c := &calendar{times, zone, fields[1][0] == '*'}
+	if c.after(time.Now()).IsZero() {
+		return nil, errors.New("there is no such day")
+	}
+	return c, nil
+}
+
+// after returns the first of the times that is later than t.
+func (c *calendar) after(t time.Time) time.Time {
+	for {
+		t = c.times.Next(t.In(c.zone))
+		change, _ := t.ZoneBounds()
+		_, offset := t.Zone()
+		_, before := change.Add(-time.Second).Zone()
+		if c.hourly || change.IsZero() || t.Sub(change) >= time.Duration(before-offset)*time.Second {
+			return t
+		}
+	}
+}

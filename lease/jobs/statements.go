@@ -1,0 +1,99 @@
+package jobs
+
+import "strings"
+
+// carriedPrefix starts the stored kind of a job that has carried data. A runner asks for jobs by their stored kinds, so one
+// that could not restore the data never gets such a job. That includes the releases that know only format 1.
+const carriedPrefix = "dblease carried: "
+
+// statements holds the database queue's SQL, in one backend's dialect.
+type statements struct {
+	add, addMany, addUnique, window, enter, enterAndAdd, addScheduled string
+	next, claim, renew, finish, release                               string
+	failed, retry, discard, counts                                    string
+}
+
+func newStatements(words *strings.Replacer) (s statements) {
+	const (
+		columns = "id, {kind} AS kind, args, attempts, max_attempts, error"
+		insert  = "INSERT INTO {schema}dblease_jobs (kind, args, max_attempts, due, priority, carried, unique_key) "
+		rest    = "$3, {max}({now} + $4, $5), $6, $7, "
+		clash   = " ON CONFLICT (unique_key) WHERE " + holdsKey
+		enter   = `INSERT INTO {schema}dblease_jobs_windows AS w (schedule, started) VALUES ($1, $2)
+			ON CONFLICT (schedule) DO UPDATE SET started = excluded.started WHERE w.started < excluded.started`
+	)
+	for statement, text := range map[*string]string{
+		&s.add:     insert + "VALUES ($1, $2, " + rest + "NULL)",
+		&s.addMany: insert + "SELECT $1, a.value, " + rest + "NULL FROM {args} ORDER BY a.key",
+		// The update changes nothing, but locks the waiting job until the transaction ends, and a claim skips locked jobs.
+		&s.addUnique:    insert + "VALUES ($1, $2, " + rest + "$8)" + clash + " DO UPDATE SET unique_key = excluded.unique_key WHERE false",
+		&s.window:       `SELECT {now} AS now, coalesce((SELECT started FROM {schema}dblease_jobs_windows WHERE schedule = $1), -1) AS entered`,
+		&s.enter:        enter,
+		&s.enterAndAdd:  `WITH entered AS (` + enter + ` RETURNING 1) ` + insert + `SELECT $3, $4, $5, {now}, 0, '', $6 FROM entered` + clash + " DO NOTHING",
+		&s.addScheduled: insert + `VALUES ($1, $2, $3, {now}, 0, '', $4)` + clash + " DO NOTHING",
+		&s.next: `SELECT min((SELECT due FROM {schema}dblease_jobs WHERE kind = k.value AND due IS NOT NULL ORDER BY due LIMIT 1)) - {now}
+			FROM {kinds}`,
+		&s.claim: `UPDATE {schema}dblease_jobs SET claim = $3, was_due = CASE WHEN claim = $3 THEN was_due ELSE due END,
+			due = {now} + $4, attempts = CASE WHEN claim = $3 THEN attempts ELSE attempts + 1 END
+			WHERE {first} RETURNING carried, ` + columns,
+		&s.renew:  `UPDATE {schema}dblease_jobs SET due = {now} + $3 WHERE {ids} AND claim = $2 RETURNING id`,
+		&s.finish: `DELETE FROM {schema}dblease_jobs WHERE {ids} AND claim = $2`,
+		&s.release: `UPDATE {schema}dblease_jobs SET claim = NULL, error = coalesce(nullif($6, ''), error),
+			attempts = CASE WHEN $3 THEN attempts ELSE attempts - 1 END,
+			due = CASE WHEN $4 THEN NULL WHEN $7 THEN {now} + $5 ELSE was_due END WHERE {ids} AND claim = $2`,
+		&s.failed:  `SELECT ` + columns + ` FROM {schema}dblease_jobs WHERE due IS NULL AND id > $1 ORDER BY id LIMIT $2`,
+		&s.retry:   `UPDATE {schema}dblease_jobs SET due = {now}, attempts = 0 WHERE id = $1 AND due IS NULL`,
+		&s.discard: `DELETE FROM {schema}dblease_jobs WHERE id = $1 AND due IS NULL`,
+		&s.counts: `SELECT {kind} AS kind, count(*) FILTER (WHERE due <= {now}) AS due,
+			count(*) FILTER (WHERE due > {now} AND claim IS NULL) AS delayed,
+			count(*) FILTER (WHERE due > {now} AND claim IS NOT NULL) AS running, count(*) FILTER (WHERE due IS NULL) AS failed,
+			{max}(coalesce({now} - min(due), 0), 0) * 1000000 AS oldest_due FROM {schema}dblease_jobs GROUP BY 1`,
+	} {
+		*statement = words.Replace(text)
+	}
+	return s
+}
+
+// dialect fills in the parts of a statement that differ between the backends.
+//
+// {first} picks the $2 first due jobs of the stored kinds in $1, and of each kind no more than its room in $5. A lane is one
+// kind's jobs of one priority. The query hops down the index from lane to lane, and reads only the head of each. So its cost
+// depends on the number of lanes, and not on the number of jobs.
+func dialect(postgres bool, schema string) *strings.Replacer {
+	const now, sqliteNow = "floor(date_part('epoch', statement_timestamp()) * 1000)::bigint", "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)"
+	table := schema + "dblease_jobs"
+	kind := "CASE WHEN carried = '' THEN kind ELSE substr(kind, length('" + carriedPrefix + "') + 1) END"
+	first := func(row, kinds, heads string) string {
+		top := "(SELECT priority FROM " + table + " WHERE kind = l.kind %s ORDER BY priority DESC LIMIT 1)"
+		return `WITH RECURSIVE lanes (kind, room, priority) AS (
+				SELECT l.kind, l.room, ` + strings.Replace(top, "%s", "", 1) + ` FROM ` + kinds + ` UNION ALL
+				SELECT l.kind, l.room, ` + strings.Replace(top, "%s", "AND priority < l.priority", 1) + ` FROM lanes AS l WHERE l.priority IS NOT NULL)
+			SELECT address FROM (SELECT j.` + row + ` AS address, j.id, j.due, l.priority, l.room,
+				row_number() OVER (PARTITION BY replace(l.kind, '` + carriedPrefix + `', '') ORDER BY l.priority DESC, j.due, j.id) AS place
+				FROM lanes AS l ` + heads + `) AS heads WHERE place <= room ORDER BY priority DESC, due, id LIMIT $2`
+	}
+	head := func(now string) string {
+		return " WHERE kind = l.kind AND priority = l.priority AND due + 0 <= " + now + " ORDER BY due + 0, id LIMIT "
+	}
+	if postgres { // rows are changed by their ctid, which leaves the planner no choice of index
+		return strings.NewReplacer("{schema}", schema, "{serial}", "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+			"{now}", now, "{max}", "greatest", "{kind}", kind, "{kinds}", "unnest($1::text[]) AS k (value)",
+			"{args}", "json_array_elements_text($2::text::json) WITH ORDINALITY AS a (value, key)",
+			"{ids}", "ctid = ANY (ARRAY(SELECT ctid FROM "+table+" WHERE id = ANY ($1::bigint[]) ORDER BY id))",
+			"{first}", "ctid = ANY (ARRAY("+first("ctid", "unnest($1::text[], $5::bigint[]) AS l (kind, room)",
+				", LATERAL (SELECT ctid, id, due FROM "+table+head(now)+"l.room FOR UPDATE SKIP LOCKED) AS j")+"))")
+	}
+	return strings.NewReplacer("{schema}", "", "{serial}", "INTEGER PRIMARY KEY AUTOINCREMENT",
+		"{now}", sqliteNow, "{max}", "max", "{kind}", kind, "{kinds}", "json_each($1) AS k", "{args}", "json_each($2) AS a",
+		"{ids}", "id IN (SELECT value FROM json_each($1))",
+		"{first}", "id IN ("+first("id", "(SELECT value AS kind, $5 ->> key AS room FROM json_each($1)) AS l",
+			"CROSS JOIN dblease_jobs AS j ON j.id IN (SELECT id FROM dblease_jobs INDEXED BY dblease_jobs_rank"+head(sqliteNow)+"$2)")+")")
+}
+
+// plannerSettings keep PostgreSQL on the indexes. The table swings between empty and huge, so its statistics are often wrong.
+func plannerSettings() map[string]string {
+	return map[string]string{
+		"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "enable_incremental_sort": "off",
+		"jit": "off", "plan_cache_mode": "force_generic_plan",
+	}
+}

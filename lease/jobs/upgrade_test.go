@@ -1,0 +1,137 @@
+package jobs
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/dblease/dblease"
+	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/lease/internal/scoping"
+	"github.com/dblease/dblease/pool"
+)
+
+func connect(t *testing.T, cfg pool.Config) *lease.DB {
+	cfg.BusyTimeout = time.Minute
+	db, err := dblease.Open(t.Context(), cfg)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, db.Close()) })
+	return db
+}
+
+// stored returns the address of a database that holds the tables of a released format.
+func stored(t *testing.T, b testdb.Backend, format int) string {
+	url := b.URL(t)
+	script, err := os.ReadFile(fmt.Sprintf("testdata/format%d_%s.sql", format, b))
+	require.NoError(t, err)
+	connect(t, pool.Config{URL: url}).MustExec(string(script))
+	return url
+}
+
+func TestProcessesUpgradeTogetherAndAnOldOneCanStillStart(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		url := stored(t, b, 1)
+		var racers sync.WaitGroup
+		for i := range 4 {
+			db := connect(t, pool.Config{URL: url, TransactionPooling: b == testdb.Postgres && i%2 == 0})
+			racers.Go(func() {
+				_, err := NewDatabaseQueue(t.Context(), db)
+				assert.NoError(t, err)
+			})
+		}
+		racers.Wait()
+		f := open(t, pool.Config{URL: url})
+		require.Equal(t, 1, f.count("dblease_jobs_format WHERE version = 1 AND revision = 2"))
+		r := f.runner(Config{})
+		carryTenant(r)
+		require.NoError(t, echo(r, "a", nil).Enqueue(as(t.Context(), "acme"), ""))
+		require.Equal(t, []Count{{Kind: "a", Due: 3, Failed: 1}}, f.counts())
+		require.Equal(t, 3, f.count("dblease_jobs WHERE kind = 'a'"), "all that format 1 would claim")
+	})
+}
+
+func TestAnInvalidIndexIsRebuiltByARoleThatMay(t *testing.T) {
+	t.Parallel()
+	url := stored(t, testdb.Postgres, 1)
+	reader := connect(t, pool.Config{URL: url, OnConnect: []string{"SET ROLE pg_read_all_data"}})
+	_, err := NewDatabaseQueue(t.Context(), reader)
+	require.ErrorContains(t, err, "dblease jobs upgrade")
+	f := open(t, pool.Config{URL: url})
+	_, err = NewDatabaseQueue(t.Context(), reader)
+	require.NoError(t, err)
+	f.MustExec("UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'dblease_jobs_unique'::regclass")
+	require.Zero(t, open(t, pool.Config{URL: url, Size: 1}).count("pg_index WHERE NOT indisvalid"))
+}
+
+func TestPlansDoNotDependOnStatistics(t *testing.T) {
+	t.Parallel()
+	f := open(t, pool.Config{URL: testdb.Postgres.URL(t), Size: 1})
+	q, kind := f.queue.(*databaseQueue), echo(f.runner(Config{}), "a", nil)
+	require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, 5), After(time.Hour)))
+	f.MustExec("ANALYZE dblease_jobs")
+	// cycle returns the pages that the server touches to find, claim and finish one job.
+	cycle := func() (pages int) {
+		require.NoError(t, kind.Enqueue(t.Context(), "", Priority(1)))
+		require.NoError(t, f.InTx(&scoping.Own{Context: t.Context(), Settings: q.planner}, nil, func(ctx context.Context) error {
+			const touched = "SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class WHERE relname LIKE 'dblease_jobs%'"
+			var before int
+			me, w := claimant{"me", time.Hour}, wanted{room: map[string]int{"a": 1}}
+			require.NoError(t, f.GetContext(ctx, &before, touched))
+			_, err := q.next(ctx, w)
+			require.NoError(t, err)
+			jobs, err := q.claim(ctx, me, w, 1)
+			require.NoError(t, err)
+			require.NoError(t, q.finish(ctx, me, []int64{jobs[0].ID}))
+			err = f.GetContext(ctx, &pages, touched)
+			pages -= before
+			return err
+		}))
+		return pages
+	}
+	for range 10 {
+		cycle()
+	}
+	before := f.LeaseStats().Statements
+	require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, 25_000)))
+	require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, 25_000), Priority(2), After(time.Hour)))
+	require.Equal(t, before+2, f.LeaseStats().Statements)
+	pages := cycle()
+	require.True(t, pages > 0 && pages < 80, pages)
+}
+
+func TestRunnersAreNamedAndDoNotConflictUnderASerializableDefault(t *testing.T) {
+	t.Parallel()
+	for _, level := range []string{"serializable", "read committed"} {
+		var mu sync.Mutex // guards names
+		names, url := map[string]bool{}, testdb.Postgres.URL(t)
+		f := open(t, pool.Config{URL: url, OnConnect: []string{"SET default_transaction_isolation = '" + level + "'"}},
+			lease.WithObserver(func(_ context.Context, e lease.Event) {
+				mu.Lock()
+				defer mu.Unlock()
+				names[e.Label] = true
+			}))
+		other := open(t, pool.Config{URL: url})
+		require.NoError(t, echo(other.runner(Config{}), "a", nil).EnqueueMany(t.Context(), make([]string, 300)))
+		clear(names)
+		var stops []func()
+		for range 3 {
+			r := f.runner(Config{Concurrency: 2})
+			echo(r, "a", make(chan string, 300))
+			stops = append(stops, f.start(r))
+		}
+		other.await("dblease_jobs", 0)
+		for _, stop := range stops {
+			stop()
+		}
+		require.Empty(t, strings.TrimSpace(f.log.String()))
+		require.True(t, names[ownName] && !names[""], names)
+	}
+}
