@@ -135,3 +135,17 @@ func TestRunnersAreNamedAndDoNotConflictUnderASerializableDefault(t *testing.T) 
 		require.True(t, names[ownName] && !names[""], names)
 	}
 }
+
+func TestFormat2StillOpens(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f, ran := open(t, pool.Config{URL: stored(t, b, 2)}), make(chan string, 9)
+		r := f.runner(Config{})
+		carryTenant(r)
+		kind := Register(r, "a", func(ctx context.Context, text string) error { ran <- tenantOf(ctx) + text; return nil })
+		require.NoError(t, kind.Enqueue(t.Context(), "duplicate", Unique("key")))
+		f.start(r)
+		require.Equal(t, []string{"acmeurgent", "waiting", "abandoned"}, []string{receive(t, ran), receive(t, ran), receive(t, ran)})
+		f.awaitCounts(Count{Kind: "a", Failed: 1})
+		require.Empty(t, ran)
+	})
+}

@@ -17,6 +17,7 @@ const sessionKey = "dblease"
 // session is what stays with a physical connection from one checkout to the next.
 type session struct {
 	keeper
+	parsed settings      // the last that a holder used, which the next is likely to use too
 	shown  shown         // if its server is a standby
 	types  *native.Types // made when leasepgx first needs them
 	copied struct {      // by the last COPY of leasepgx

@@ -36,13 +36,32 @@ func (c *conn) UseSettings(key pool.Settings) error {
 	if c.settings.key == key {
 		return nil
 	}
-	c.pool.noteHaste(string(key))
+	next := settings{}
+	if key != "" {
+		if key != c.session.parsed.key {
+			parsed, err := parseSettings(key)
+			if err != nil {
+				return err
+			}
+			c.pool.noteHaste(string(key))
+			c.session.parsed = parsed
+		}
+		next = c.session.parsed
+	}
+	if next.path != c.settings.path {
+		c.settingsPath, c.ownPath.version = searchPath{}, nil
+	}
+	c.settings, c.last = next, nil
+	return nil
+}
+
+func parseSettings(key pool.Settings) (settings, error) {
 	next := settings{key: key}
 	var calls []string
 	for name, value := range key.All() {
 		local, err := setLocal(name, value)
 		if err != nil {
-			return fmt.Errorf("dblease: the setting %q cannot be used: %w", name, err)
+			return next, fmt.Errorf("dblease: the setting %q cannot be used: %w", name, err)
 		}
 		next.local, next.alone.params = append(next.local, rider{sql: local}), append(next.alone.params, []byte(name), []byte(value))
 		calls = append(calls, fmt.Sprintf("pg_catalog.set_config($%d, $%d, true)", 2*len(calls)+1, 2*len(calls)+2))
@@ -54,11 +73,7 @@ func (c *conn) UseSettings(key pool.Settings) error {
 		}
 	}
 	next.alone.sql = "SELECT " + strings.Join(calls, ", ")
-	if next.path != c.settings.path {
-		c.settingsPath, c.ownPath.version = searchPath{}, nil
-	}
-	c.settings, c.last = next, nil
-	return nil
+	return next, nil
 }
 
 // setLocal returns the SET LOCAL that does what set_config would.
