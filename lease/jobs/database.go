@@ -199,11 +199,17 @@ func (q *databaseQueue) next(ctx context.Context, w wanted) (time.Duration, erro
 	return time.Duration(min(wait.Int64, never.Milliseconds())) * time.Millisecond, nil
 }
 
-func (q *databaseQueue) claim(ctx context.Context, by claimant, w wanted, n int) (jobs []claimed, err error) {
+func (q *databaseQueue) claim(ctx context.Context, by claimant, w wanted, n int, done ...int64) (jobs []claimed, err error) {
 	kinds, rooms := storedKinds(w)
-	err = q.own(ctx, func(ctx context.Context) error {
-		return q.db.SelectContext(ctx, &jobs, q.sql.claim, list(q, kinds), n, by.token, millis(by.timeout), list(q, rooms))
-	})
+	args := []any{list(q, kinds), n, by.token, millis(by.timeout), list(q, rooms)}
+	if q.postgres { // one statement does both, which saves a round trip and a commit
+		args = append(args, append([]int64{}, done...))
+	} else if len(done) > 0 {
+		err = q.finish(ctx, by, done)
+	}
+	if err == nil {
+		err = q.own(ctx, func(ctx context.Context) error { return q.db.SelectContext(ctx, &jobs, q.sql.claim, args...) })
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -59,6 +59,11 @@ func TestEveryChangeOfStateChecksTheClaim(t *testing.T) {
 		require.NoError(t, kind.Enqueue(ctx, ""))
 		require.Equal(t, claim(slow), claim(slow))
 		require.Equal(t, 1, f.count("dblease_jobs WHERE claim = 'slow' AND attempts = 1"))
+
+		// Overdue, and finished by the very claim that could have taken it again.
+		jobs, err := q.claim(ctx, slow, wanted{room: map[string]int{"a": 5}}, 5, claim(slow)...)
+		require.NoError(t, err)
+		require.Zero(t, len(jobs)+f.count("dblease_jobs WHERE claim = 'slow'"))
 	})
 }
 

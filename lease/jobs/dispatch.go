@@ -67,12 +67,20 @@ func (d *dispatcher) pass(ctx, serving context.Context) time.Duration {
 	ctx, cancel := context.WithTimeout(ctx, queueWait)
 	defer cancel()
 	wait := d.cfg.PollInterval
-	err := d.record(ctx)
+	err := d.release(ctx)
+	if err == nil && !d.eager { // otherwise the claim takes the successes along
+		err = d.finish(ctx)
+	}
 	if err == nil {
 		err = d.renew(ctx)
 	}
 	if err == nil && serving.Err() == nil {
 		wait, err = d.start(ctx, serving)
+	}
+	if err == nil {
+		err = d.finish(ctx)
+	} else {
+		d.eager = false // so that a claim which keeps failing holds up no success
 	}
 	if err != nil {
 		wait = min(d.cfg.PollInterval, d.cfg.ClaimTimeout/3, time.Second)
@@ -86,31 +94,42 @@ func (d *dispatcher) pass(ctx, serving context.Context) time.Duration {
 	return wait
 }
 
-// record tells the queue what became of the jobs that have returned. Each statement is safe to repeat.
-func (d *dispatcher) record(ctx context.Context) error {
-	var done []int64
+// release tells the queue of the jobs that have returned without success. Like finish, it is safe to repeat.
+func (d *dispatcher) release(ctx context.Context) error {
 	for id, a := range d.held {
-		switch {
-		case !a.collected:
-		case a.verdict == nil:
-			done = append(done, id)
-		default:
+		if a.collected && a.verdict != nil {
 			if err := d.queue.release(ctx, d.me, id, *a.verdict); err != nil {
 				return err
 			}
 			delete(d.held, id)
 		}
 	}
-	if len(done) == 0 {
-		return nil
+	return nil
+}
+
+// finish tells the queue of the jobs that have succeeded.
+func (d *dispatcher) finish(ctx context.Context) (err error) {
+	if done := d.succeeded(); len(done) > 0 {
+		if err = d.queue.finish(ctx, d.me, done); err == nil {
+			d.forget(done)
+		}
 	}
-	if err := d.queue.finish(ctx, d.me, done); err != nil {
-		return err
+	return err
+}
+
+func (d *dispatcher) succeeded() (ids []int64) {
+	for id, a := range d.held {
+		if a.collected && a.verdict == nil {
+			ids = append(ids, id)
+		}
 	}
-	for _, id := range done {
+	return ids
+}
+
+func (d *dispatcher) forget(ids []int64) {
+	for _, id := range ids {
 		delete(d.held, id)
 	}
-	return nil
 }
 
 // renew extends all claims when a third of their time has gone, and cancels the jobs whose claims are lost.
@@ -166,7 +185,11 @@ func (d *dispatcher) start(ctx, serving context.Context) (time.Duration, error) 
 			return min(wait, next), err
 		}
 	}
-	jobs, err := d.queue.claim(ctx, d.me, w, free)
+	done := d.succeeded()
+	jobs, err := d.queue.claim(ctx, d.me, w, free, done...)
+	if err == nil {
+		d.forget(done)
+	}
 	for _, j := range jobs {
 		d.launch(j, serving.Err() != nil)
 	}

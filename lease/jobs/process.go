@@ -139,7 +139,8 @@ func (q *processQueue) next(_ context.Context, w wanted) (time.Duration, error) 
 	return next, nil
 }
 
-func (q *processQueue) claim(_ context.Context, _ claimant, w wanted, n int) (jobs []claimed, _ error) {
+func (q *processQueue) claim(ctx context.Context, by claimant, w wanted, n int, done ...int64) (jobs []claimed, _ error) {
+	_ = q.finish(ctx, by, done) // it cannot fail
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	now, taken := time.Now(), map[string]int{}

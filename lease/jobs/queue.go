@@ -40,8 +40,8 @@ type Queue interface {
 	beat(ctx context.Context, db *lease.DB, s *schedule) (time.Duration, error)
 	// next returns how long it is until a wanted job is due. It only reads.
 	next(ctx context.Context, w wanted) (time.Duration, error)
-	// claim takes up to n due jobs, and counts an attempt for each.
-	claim(ctx context.Context, by claimant, w wanted, n int) ([]claimed, error)
+	// claim takes up to n due jobs, and counts an attempt for each. It first finishes those that are done.
+	claim(ctx context.Context, by claimant, w wanted, n int, done ...int64) ([]claimed, error)
 
 	// These three pass over any job whose claim is no longer the claimant's.
 	renew(ctx context.Context, by claimant, ids []int64) (kept []int64, err error)

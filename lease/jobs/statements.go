@@ -33,7 +33,7 @@ func newStatements(words *strings.Replacer) (s statements) {
 		&s.addScheduled: insert + `VALUES ($1, $2, $3, {now}, 0, '', $4)` + clash + " DO NOTHING",
 		&s.next: `SELECT min((SELECT due FROM {schema}dblease_jobs WHERE kind = k.value AND due IS NOT NULL ORDER BY due LIMIT 1)) - {now}
 			FROM {kinds}`,
-		&s.claim: `UPDATE {schema}dblease_jobs SET claim = $3, was_due = CASE WHEN claim = $3 THEN was_due ELSE due END,
+		&s.claim: `{finishing}UPDATE {schema}dblease_jobs SET claim = $3, was_due = CASE WHEN claim = $3 THEN was_due ELSE due END,
 			due = {now} + $4, attempts = CASE WHEN claim = $3 THEN attempts ELSE attempts + 1 END
 			WHERE {first} RETURNING carried, ` + columns,
 		&s.renew:  `UPDATE {schema}dblease_jobs SET due = {now} + $3 WHERE {ids} AND claim = $2 RETURNING id`,
@@ -76,16 +76,19 @@ func dialect(postgres bool, schema string) *strings.Replacer {
 		return " WHERE kind = l.kind AND priority = l.priority AND due + 0 <= " + now + " ORDER BY due + 0, id LIMIT "
 	}
 	if postgres { // rows are changed by their ctid, which leaves the planner no choice of index
+		ids := func(list string) string {
+			return "ctid = ANY (ARRAY(SELECT ctid FROM " + table + " WHERE id = ANY (" + list + "::bigint[]) ORDER BY id))"
+		}
 		return strings.NewReplacer("{schema}", schema, "{serial}", "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
 			"{now}", now, "{max}", "greatest", "{kind}", kind, "{kinds}", "unnest($1::text[]) AS k (value)",
 			"{args}", "json_array_elements_text($2::text::json) WITH ORDINALITY AS a (value, key)",
-			"{ids}", "ctid = ANY (ARRAY(SELECT ctid FROM "+table+" WHERE id = ANY ($1::bigint[]) ORDER BY id))",
+			"{ids}", ids("$1"), "{finishing}", "WITH finished AS (DELETE FROM "+table+" WHERE "+ids("$6")+" AND claim = $3) ",
 			"{first}", "ctid = ANY (ARRAY("+first("ctid", "unnest($1::text[], $5::bigint[]) AS l (kind, room)",
-				", LATERAL (SELECT ctid, id, due FROM "+table+head(now)+"l.room FOR UPDATE SKIP LOCKED) AS j")+"))")
+				", LATERAL (SELECT ctid, id, due FROM "+table+head(now+" AND id <> ALL ($6)")+"l.room FOR UPDATE SKIP LOCKED) AS j")+"))")
 	}
 	return strings.NewReplacer("{schema}", "", "{serial}", "INTEGER PRIMARY KEY AUTOINCREMENT",
 		"{now}", sqliteNow, "{max}", "max", "{kind}", kind, "{kinds}", "json_each($1) AS k", "{args}", "json_each($2) AS a",
-		"{ids}", "id IN (SELECT value FROM json_each($1))",
+		"{finishing}", "", "{ids}", "id IN (SELECT value FROM json_each($1))",
 		"{first}", "id IN ("+first("id", "(SELECT value AS kind, $5 ->> key AS room FROM json_each($1)) AS l",
 			"CROSS JOIN dblease_jobs AS j ON j.id IN (SELECT id FROM dblease_jobs INDEXED BY dblease_jobs_rank"+head(sqliteNow)+"$2)")+")")
 }

@@ -60,6 +60,9 @@ func (s *suite) backlog(backend, fewURL, manyURL string) {
 		for _, db := range []*lease.DB{few, many} { // the statistics stay as they were
 			db.MustExec(`UPDATE dblease_jobs SET priority = id % 2 * 2 - 1, due = due + id % 2 * 9000000000000
 				WHERE id < (SELECT max(id) - 500 FROM dblease_jobs)`)
+			if backend == "PostgreSQL" {
+				db.MustExec("VACUUM dblease_jobs") // the update has left a million dead rows
+			}
 		}
 		s.row(title, small, large)
 	}
