@@ -111,6 +111,9 @@ func (s *session) newCall(ctx context.Context, op holder.Op, query string, args 
 	c := s.db.newCall(ctx, r, op, query)
 	c.Pinning = !s.repeated && op != holder.Rows
 	c.Args, c.oneConn = args, s.repeated || s.origin.tx != nil
+	if c.OfConn = bridge.CalledByConn; s.repeated {
+		c.OfConn = func() bool { return true }
+	}
 	return c, nil
 }
 
@@ -145,6 +148,7 @@ func (s *session) Check(ctx context.Context, query string) error {
 	if err != nil {
 		return err
 	}
+	s.repeated = s.repeated || s.own && bridge.CalledByConn() // the stack of a statement's later calls would not tell
 	return c.do()
 }
 

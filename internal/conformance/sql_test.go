@@ -107,7 +107,7 @@ func TestPromise02ConnKeepsOneConnection(t *testing.T) {
 		before := f.LeaseStats().Checkouts
 		require.NoError(t, conn.PingContext(t.Context()))
 		_, err = conn.ExecContext(t.Context(), f.setState())
-		require.ErrorIs(t, err, dberrors.ErrNoLease)
+		require.NoError(t, err)
 		require.Equal(t, before+1, f.LeaseStats().Checkouts)
 		require.NoError(t, conn.Close())
 	})

@@ -47,12 +47,13 @@ type Call struct {
 	Settings pool.Settings          // likewise
 	Start    time.Duration          // a recent reading of the lender's clock
 
-	Yield          bool // give the connection back afterwards
-	Keep           bool // the caller would like the whole result, to answer a repeat from it
-	Outlives       bool // the transaction that it begins does not end with its context
-	Once           bool // it must not move to another connection
-	Pinning        bool // one SQLConn pin is this call's own, and nothing relies on it yet
-	WroteElsewhere bool // the lease's last write ran on another holder
+	Yield          bool        // give the connection back afterwards
+	Keep           bool        // the caller would like the whole result, to answer a repeat from it
+	Outlives       bool        // the transaction that it begins does not end with its context
+	Once           bool        // it must not move to another connection
+	OfConn         func() bool // if set, says whether a sql.Conn makes the call; it may be slow
+	Pinning        bool        // one SQLConn pin is this call's own, and nothing relies on it yet
+	WroteElsewhere bool        // the lease's last write ran on another holder
 
 	Parallel bool // it runs on a spare only for speed, and fails with ErrOccupied if that would change its meaning
 	Room     int  // the largest result that the caller could keep

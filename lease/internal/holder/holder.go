@@ -83,6 +83,7 @@ type Holder struct {
 	checkout
 	tx     *Tx // the innermost open level
 	stream *Stream
+	ofConn bool // it has no lease, and has proved to serve a sql.Conn
 
 	mu       sync.Mutex // guards the fields below, and the state and hooks of each Tx
 	phase    phase

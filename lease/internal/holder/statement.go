@@ -84,12 +84,18 @@ func (h *Holder) classify(c *Call) (err error) {
 		return ErrOccupied
 	case c.Class.Has(pool.State|pool.NeedsLease) && fleeting && h.role == Spare:
 		return errStateOnSpare
-	case c.Class.Has(pool.NeedsLease) && fleeting:
+	case c.Class.Has(pool.NeedsLease) && fleeting && !h.keeps(c):
 		return errStateVanishes
 	case c.Class.Has(pool.LastWrite) && (h.history != written || c.WroteElsewhere && c.Tx == nil):
 		return errLastWrite
 	}
 	return nil
+}
+
+// keeps reports whether a call with no lease will be followed by others on this connection.
+func (h *Holder) keeps(c *Call) bool {
+	h.ofConn = h.ofConn || h.role == Unleased && c.OfConn != nil && c.OfConn()
+	return h.ofConn
 }
 
 func (h *Holder) wrap(c *Call) error {
@@ -161,7 +167,7 @@ func (h *Holder) conclude(c *Call, err error) error {
 		h.status, c.InTx = h.Conn.Status(), false
 		c.Published = c.Published || c.Class.Has(pool.Write|pool.Doubt)
 	}
-	if h.role != Leased && h.tx == nil && h.status.InTx && !h.status.Broken {
+	if h.role != Leased && h.tx == nil && h.status.InTx && !h.status.Broken && !h.keeps(c) {
 		err = cmp.Or(err, h.Conn.Rollback(0), errLeftOpen)
 		h.status = h.Conn.Status()
 	}

@@ -67,7 +67,7 @@ func (l *Lease) Init(ctx context.Context, env *Env, name string) {
 	l.init(env, name, holder.Leased)
 }
 
-// Anonymous starts a lease that has no name and allows no connection state.
+// Anonymous starts a lease that has no name, and allows connection state only to a sql.Conn.
 func Anonymous(env *Env) *Lease {
 	l := &Lease{ctx: context.Background(), anonymous: true}
 	l.init(env, "", holder.Unleased)
