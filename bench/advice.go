@@ -73,7 +73,10 @@ func (s *sweep) noteCurve(r *Report, at int, best Result) {
 			unsure = gap < spread
 		}
 	}
-	if unsure || len(r.Results) > 1 && max(chosen.Spread, best.Spread) > noisy {
+	for _, other := range r.Results {
+		unsure = unsure || max(chosen.Spread, best.Spread) > noisy && other.Size != best.Size && 1-ratio(other.RPS, best.RPS) < spread
+	}
+	if unsure {
 		r.note("Noise hides the difference between sizes: rounds differed by %.0f%%. Measure for longer, or on a "+
 			"quieter machine.", 100*spread)
 	}

@@ -119,6 +119,9 @@ type Info struct {
 	Backend    string // "sqlite" or "postgres"
 	DriverName string // the name from which sqlx takes the bind type
 	NativeArgs bool   // arguments go to the driver as they are, not through database/sql's conversion
+	Database   string // its name on PostgreSQL, and "main" on SQLite
+	Host       string // the first in the URL; "" on SQLite
+	Port       int
 	// Mask shortens a statement to one line with no literals or comments.
 	Mask func(query string) string
 }

@@ -67,6 +67,9 @@ func (b *benchCommand) Run(ctx context.Context, out io.Writer) error {
 	}
 	var page *os.File
 	if b.HTML != "" { // made first, so that a bad path wastes no sweep; renamed last, so that a failure spoils no file
+		if found, err := os.Stat(b.HTML); err == nil && found.IsDir() {
+			return fmt.Errorf("--html: %s is a folder; want the name of a file", b.HTML)
+		}
 		if page, err = os.CreateTemp(filepath.Dir(b.HTML), ".dblease-*.html"); err != nil {
 			return fmt.Errorf("--html: cannot write %s: %w", b.HTML, errors.Unwrap(err))
 		}

@@ -73,6 +73,7 @@ func TestBenchOutputs(t *testing.T) {
 	page := filepath.Join(dir, "report.html")
 	text := start(t, "TMPDIR="+dir, "bench", "--sizes=1,2", "--duration=600ms", "--clients=2", "--html", page).wait(t, 0)
 	require.Regexp(t, `(?s)p99 ms.*\nDATABASE_POOL_SIZE=[12]\n$`, text)
+	require.Contains(t, start(t, "bench", "--html", dir).wait(t, 1), "is a folder")
 	html, err := os.ReadFile(page)
 	require.NoError(t, err)
 	require.Regexp(t, `(?s)<svg.*>recommended<.*<polyline points="\d+,\d+ \d+,\d+ "`, string(html))

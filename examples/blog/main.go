@@ -61,6 +61,7 @@ func run() error {
 	fmt.Printf("blog on http://%s  pid %d\nbackend %s  pool size %d  shards %d  pool timeout %v  busy timeout %v\n",
 		listener.Addr(), os.Getpid(), info.Backend, info.Config.Size, info.Config.Shards,
 		max(info.Config.Timeout, 0), max(info.Config.BusyTimeout, 0))
+	fmt.Printf("the pool's debug page is on http://%s/debug/dblease\n", listener.Addr())
 
 	mux := routes(db, notify)
 	mux.Handle("GET /debug/dblease", debug) // as with pprof, keep it from the public

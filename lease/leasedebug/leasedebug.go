@@ -67,6 +67,7 @@ type (
 		Busy       uint64    `json:"busy"`
 		Statements uint64    `json:"statements"`
 		CacheHits  uint64    `json:"cache_hits"`
+		HitRate    float64   `json:"percent_from_cache"` // of the statements that were asked for
 		Replicas   []replica `json:"replicas,omitempty"`
 		Holders    []holder  `json:"holders"`
 		Waiters    []waiter  `json:"waiters"`
@@ -172,6 +173,7 @@ func (h *Handler) snapshot() *view {
 	v := &view{
 		Backend: db.Info().Backend, Size: s.Size, Open: s.Open, InUse: s.InUse, Waiting: s.Waiting, Checkouts: s.Checkouts,
 		Timeouts: s.Timeouts, Shed: s.Shed, Busy: s.Busy, Statements: s.Statements, CacheHits: s.CacheHits,
+		HitRate: 100 * float64(s.CacheHits) / float64(max(s.CacheHits+s.Statements, 1)),
 		Holders: []holder{}, Waiters: []waiter{}, Routes: routes,
 	}
 	for _, x := range db.Holders() {

@@ -3,6 +3,7 @@ package leasedebug
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http/httptest"
 	"testing"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/dblease/dblease"
 	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -46,6 +48,10 @@ func TestItShowsAnExhaustedPool(t *testing.T) {
 		require.NoError(t, db.Run(t.Context(), fmt.Sprint(i), func(context.Context) error { return nil }))
 	}
 	routes := h.snapshot().Routes
+	require.NoError(t, db.Run(lease.Cached(t.Context()), "cached", func(ctx context.Context) error {
+		return errors.Join(db.GetContext(ctx, new(int), "SELECT 1"), db.GetContext(ctx, new(int), "SELECT 1"))
+	}))
+	require.Contains(t, get("/"), "The cache answered <b>25%</b>")
 	require.Len(t, routes, maxRoutes+1)
 	for _, r := range routes[:2] {
 		require.Equal(t, [3]int64{1, 1, 1}, [3]int64{r.Leases, r.Checkouts, r.Statements}, r.Name)

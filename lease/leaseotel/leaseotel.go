@@ -9,6 +9,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net"
+	"strconv"
 	"strings"
 	"time"
 
@@ -46,7 +48,9 @@ func Option(cfg Config) lease.Option {
 			pool:       attribute.String("db.client.connection.pool.name", cmp.Or(cfg.PoolName, "default")),
 			system:     attribute.String("db.system.name", "sqlite"),
 		}
-		if db.Info().Backend == dburl.Postgres {
+		info := db.Info()
+		r.database, r.host, r.port = attribute.String("db.namespace", info.Database), info.Host, info.Port
+		if info.Backend == dburl.Postgres {
 			r.system.Value = attribute.StringValue("postgresql")
 		}
 		if err := r.instrument(meter, db); err != nil {
@@ -59,12 +63,14 @@ func Option(cfg Config) lease.Option {
 
 // reporter is fixed once instrument returns.
 type reporter struct {
-	tracer               trace.Tracer
-	replicated           bool
-	pool, system         attribute.KeyValue
-	wait, use, operation metric.Float64Histogram
-	hits                 metric.Int64Counter
-	levels               metric.Registration
+	tracer                 trace.Tracer
+	replicated             bool
+	pool, system, database attribute.KeyValue
+	host                   string // the primary's; "" on SQLite
+	port                   int
+	wait, use, operation   metric.Float64Histogram
+	hits                   metric.Int64Counter
+	levels                 metric.Registration
 }
 
 func (r *reporter) instrument(meter metric.Meter, db *lease.DB) error {
@@ -148,7 +154,16 @@ func (r *reporter) observe(ctx context.Context, e lease.Event) {
 func (r *reporter) statement(ctx context.Context, e lease.Event, name attribute.KeyValue) {
 	end, text := time.Now(), e.SQL()
 	verb := operation(text)
-	attributes := []attribute.KeyValue{r.system, r.pool, name, attribute.String("db.operation.name", verb)}
+	attributes := []attribute.KeyValue{r.system, r.database, r.pool, name, attribute.String("db.operation.name", verb)}
+	host, port := r.host, r.port
+	if e.Replica != "" {
+		replica, number, _ := net.SplitHostPort(e.Replica)
+		host = replica
+		port, _ = strconv.Atoi(number)
+	}
+	if host != "" {
+		attributes = append(attributes, attribute.String("server.address", host), attribute.Int("server.port", port))
+	}
 	if r.replicated {
 		attributes = append(attributes, attribute.String(serverKey, cmp.Or(e.Replica, "primary")))
 	}

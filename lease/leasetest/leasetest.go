@@ -5,19 +5,14 @@ package leasetest
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"path/filepath"
-	"strings"
 	"sync"
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
-
 	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/pool"
-	"github.com/dblease/dblease/pool/postgres"
 	"github.com/dblease/dblease/pool/sqlite"
 )
 
@@ -28,19 +23,6 @@ const settleTime = 2 * time.Second
 func SQLite(t testing.TB, opts ...lease.Option) *lease.DB {
 	t.Helper()
 	p, err := sqlite.Open(t.Context(), pool.Config{URL: filepath.Join(t.TempDir(), "test.db") + "?_synchronous=off"})
-	must(t, err)
-	return watch(t, p, opts)
-}
-
-// Postgres returns a DB on a new database, which it drops afterwards. The URL names any database on the server, and a
-// role that may create others.
-func Postgres(t testing.TB, url string, opts ...lease.Option) *lease.DB {
-	t.Helper()
-	name := "leasetest_" + strings.ToLower(rand.Text())
-	must(t, administer(url, "CREATE DATABASE "+name))
-	t.Cleanup(func() { must(t, administer(url, "DROP DATABASE "+name+" WITH (FORCE)")) })
-	p, err := postgres.Open(t.Context(), pool.Config{URL: url},
-		postgres.Configure(func(config *pgxpool.Config) { config.ConnConfig.Database = name }))
 	must(t, err)
 	return watch(t, p, opts)
 }
@@ -61,17 +43,6 @@ func must(t testing.TB, err error) {
 	if err != nil {
 		t.Fatalf("leasetest: %v", err)
 	}
-}
-
-func administer(url, query string) error {
-	p, err := postgres.Open(context.Background(), pool.Config{URL: url})
-	if err != nil {
-		return err
-	}
-	db := lease.New(p)
-	defer db.Close()
-	_, err = db.Exec(query)
-	return err
 }
 
 // watch makes the DB, and checks it at the end of the test.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/pool"
 )
 
 // witness is a test whose failures are expected.
@@ -68,4 +69,20 @@ func TestLeaksAndCountsFailTheTest(t *testing.T) {
 			})
 		}
 	})
+}
+
+func TestATemplateAndARoleThatObeysRowSecurity(t *testing.T) {
+	server := testdb.Postgres.URL(t)
+	template := Postgres(t, server)
+	template.MustExec(`CREATE TABLE notes AS SELECT generate_series(1, 2) AS n; ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
+		CREATE POLICY one ON notes USING (n = 1)`)
+	var name string
+	require.NoError(t, template.Get(&name, "SELECT current_database()"))
+	require.Contains(t, template.Info().Config.URL, "/"+name)
+	require.NoError(t, template.Close())
+	for unprivileged, want := range map[bool]int{false: 2, true: 1} {
+		db, seen := PostgresWith(t, Config{Pool: pool.Config{URL: server, Size: 3}, Template: name, Unprivileged: unprivileged}), 0
+		require.NoError(t, db.Get(&seen, "SELECT count(*) FROM notes"))
+		require.Equal(t, []int{want, 3}, []int{seen, db.LeaseStats().Size})
+	}
 }

@@ -170,7 +170,11 @@ func (p *Pool) Info() pool.Info {
 	for i, url := range cfg.Replicas {
 		cfg.Replicas[i] = dburl.Redact(url)
 	}
-	return pool.Info{Config: cfg, Backend: dburl.Postgres, DriverName: "pgx", NativeArgs: true, Mask: sqltext.Postgres.Mask}
+	cc := p.pgx.Config().ConnConfig
+	return pool.Info{
+		Config: cfg, Backend: dburl.Postgres, DriverName: "pgx", NativeArgs: true, Mask: sqltext.Postgres.Mask,
+		Database: cmp.Or(cc.Database, cc.User), Host: cc.Host, Port: int(cc.Port),
+	}
 }
 
 // Stats implements [pool.Pool].

@@ -182,7 +182,7 @@ func (p *Pool) Info() pool.Info {
 	cfg := p.cfg
 	cfg.URL, cfg.OnConnect = dburl.Redact(cfg.URL), slices.Clone(cfg.OnConnect)
 	cfg.ReadOnlyFunctions = slices.Clone(cfg.ReadOnlyFunctions)
-	return pool.Info{Config: cfg, Backend: dburl.SQLite, DriverName: "sqlite3", Mask: sqltext.SQLite.Mask}
+	return pool.Info{Config: cfg, Backend: dburl.SQLite, DriverName: "sqlite3", Database: "main", Mask: sqltext.SQLite.Mask}
 }
 
 // Stats implements [pool.Pool].

@@ -79,7 +79,8 @@ func TestOpenTelemetryMetrics(t *testing.T) {
 		assert.Equal(t, "1", sample(t, lines, "db_client_connection_use_time_seconds_count", route))
 		assert.Equal(t, "2", sample(t, lines, "dblease_cache_hits_total", route))
 		assert.Equal(t, "2", sample(t, lines, "db_client_operation_duration_seconds_count", route, system, `name="SELECT"`))
-		assert.Equal(t, "1", sample(t, lines, "db_client_operation_duration_seconds_count", route, system, `name="UPDATE"`))
+		assert.Equal(t, "1", sample(t, lines, "db_client_operation_duration_seconds_count", route, system, `name="UPDATE"`,
+			fmt.Sprintf("db_namespace=%q", db.Info().Database), b.Pick(`db_namespace="main"`, `server_address="127.0.0.1",server_port="`)))
 
 		require.NoError(t, db.Close())
 		assert.NotContains(t, strings.Join(scrape(), "\n"), "db_client_connection_max")
