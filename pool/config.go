@@ -103,7 +103,9 @@ func (c Config) Resolve() (Config, error) {
 		}
 	}
 	c.ReadOnlyFunctions = slices.Clone(c.ReadOnlyFunctions)
-	c.Replicas, c.ReplicaLag = slices.Clone(c.Replicas), cmp.Or(c.ReplicaLag, time.Second)
+	if c.Replicas = slices.Clone(c.Replicas); len(c.Replicas) > 0 {
+		c.ReplicaLag = cmp.Or(c.ReplicaLag, time.Second)
+	}
 	c.Timeout = cmp.Or(c.Timeout, defaultTimeout)
 	c.BusyTimeout = cmp.Or(c.BusyTimeout, defaultTimeout)
 	c.Shards = min(c.Size, cmp.Or(c.Shards, max(1, min(c.Size/2, runtime.GOMAXPROCS(0)))))

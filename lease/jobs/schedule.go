@@ -92,7 +92,7 @@ func parseCalendar(spec string, zone *time.Location) (*calendar, error) {
 		return nil, errors.New("want five fields: the minute, hour, day of the month, month and day of the week")
 	}
 	const leapGap = 9 // years; the longest between two 29ths of February, and one more
-	times, err := cron.NewParser(cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.DowOrDom).WithMaxSearchYears(leapGap).Parse(spec)
+	times, err := cron.MustNewParser(cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.DowOrDom).WithMaxSearchYears(leapGap).Parse(spec)
 	if err != nil {
 		return nil, err
 	}
