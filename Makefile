@@ -12,7 +12,7 @@ conformance:
 	$(WITH_POSTGRES) $(TEST) -race ./internal/conformance
 
 soak:
-	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec '$(TEST) -v -run "$(RANDOMISED)" ./internal/conformance; cd internal/peers; $(TEST) -v ./faults'
+	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec '$(TEST) -v -run "$(RANDOMISED)" ./internal/conformance; $(TEST) -run ThreeProcesses ./lease/jobs; cd internal/peers; $(TEST) -v ./faults'
 
 bench:
 	cd internal/peers && go run ./compare $(ARGS)

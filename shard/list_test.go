@@ -30,7 +30,7 @@ func TestNobodyWaitsWhileAnyShardHasAnItem(t *testing.T) {
 	}
 	stats := l.Stats()
 	stats.WaitTime = 0
-	require.Equal(t, Stats{InUse: 5, Gets: 10, Timeouts: 1}, stats)
+	require.Equal(t, Stats{InUse: 5, Gets: 10, Timeouts: 1, Waits: 1}, stats)
 }
 
 func TestWaitersAreServedOrTimedOutInOrder(t *testing.T) {

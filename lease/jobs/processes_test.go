@@ -70,7 +70,10 @@ func (w *worker) stop(t *testing.T) {
 }
 
 func TestThreeProcessesDrainTheQueue(t *testing.T) {
-	const total = 10_000
+	total := 2_000
+	if testdb.Soaking() {
+		total = 10_000
+	}
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
 		for _, kill := range []bool{false, true} {
 			url, timeout := b.URL(t), "10m"
@@ -88,11 +91,10 @@ func TestThreeProcessesDrainTheQueue(t *testing.T) {
 				require.NoError(t, workers[0].Process.Kill())
 				require.Error(t, workers[0].Wait())
 			}
-			for left := total - 500; left >= 0; left -= 500 {
-				testdb.Until(t, "more jobs are done", func() bool {
-					return f.count(fmt.Sprint("(SELECT id FROM dblease_jobs WHERE id > ", total-left-500, " AND id <= ", total-left, " LIMIT 1) AS t")) == 0
-				})
+			for id := 100; id <= total; id += 100 { // the killed worker's jobs come back last
+				f.await(fmt.Sprint("dblease_jobs WHERE claim IS NULL AND id = ", id), 0)
 			}
+			f.await("dblease_jobs", 0)
 			runs, all := map[string]int{}, 0
 			for _, w := range workers {
 				if w.ProcessState == nil {
