@@ -24,7 +24,7 @@ const (
 type Option func(*options)
 
 type options struct {
-	batch
+	*batch
 	unique *string
 }
 
@@ -55,7 +55,7 @@ func (k *Kind[T]) Enqueue(ctx context.Context, args T, opts ...Option) error {
 
 // EnqueueMany adds a job for each of args, in order. It adds all or none. With [Unique], all but the first are duplicates.
 func (k *Kind[T]) EnqueueMany(ctx context.Context, args []T, opts ...Option) (err error) {
-	o := options{batch: batch{kind: k.name, attempts: defaultAttempts, args: make([]string, len(args))}}
+	o := options{batch: &batch{kind: k.name, attempts: defaultAttempts, args: make([]string, len(args))}}
 	for _, opt := range opts {
 		opt(&o)
 	}
@@ -80,7 +80,7 @@ func (k *Kind[T]) EnqueueMany(ctx context.Context, args []T, opts ...Option) (er
 	if o.attempts = min(o.attempts, math.MaxInt32-1); o.unique != nil {
 		o.args, o.key = o.args[:1], uniqueKey(k.name, *o.unique)
 	}
-	return k.runner.queue.add(ctx, k.runner.db, o.batch)
+	return k.runner.queue.add(ctx, k.runner.db, *o.batch)
 }
 
 // uniqueKey has a fixed length, so that any key fits an index. A schedule's has no kind.
