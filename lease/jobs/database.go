@@ -174,7 +174,8 @@ func (q *databaseQueue) enter(ctx context.Context, s *schedule, window int64) er
 			if first, err := q.affects(ctx, q.sql.enter, s.name, window); !first {
 				return err
 			}
-			return q.ownExec(ctx, q.sql.addScheduled, b.kind, b.args[0], b.attempts, b.key)
+			_, err := q.db.ExecContext(ctx, q.sql.addScheduled, b.kind, b.args[0], b.attempts, b.key)
+			return err
 		})
 	})
 }

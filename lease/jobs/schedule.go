@@ -32,7 +32,10 @@ type schedule struct {
 // On a database queue the windows are counted from 1970 in UTC, and all processes together add one job in each window
 // during which any of them runs. On a process queue the first job comes one interval after the runner starts.
 func (k *Kind[T]) Every(interval time.Duration, args T) {
-	err := k.recur(&schedule{interval: interval}, fmt.Sprint("every ", interval), args, interval >= time.Millisecond)
+	err := fmt.Errorf("dblease: the job %q recurs every %v; want 1ms or more", k.name, interval)
+	if interval >= time.Millisecond {
+		err = k.recur(&schedule{interval: interval}, fmt.Sprint("every ", interval), args)
+	}
 	_ = k.runner.change(func() error { return err }) // Run reports it
 }
 
@@ -48,14 +51,11 @@ func (k *Kind[T]) Cron(spec string, zone *time.Location, args T) error {
 	if err != nil {
 		return fmt.Errorf("dblease: the schedule %q of the job %q is refused: %w", spec, k.name, err)
 	}
-	return k.recur(&schedule{calendar: c}, fmt.Sprint("at ", strings.Fields(spec), " in ", zone), args, true)
+	return k.recur(&schedule{calendar: c}, fmt.Sprint("at ", strings.Fields(spec), " in ", zone), args)
 }
 
-func (k *Kind[T]) recur(s *schedule, when string, args T, valid bool) error {
+func (k *Kind[T]) recur(s *schedule, when string, args T) error {
 	text, err := k.encode(args)
-	if !valid {
-		err = fmt.Errorf("dblease: the job %q recurs %s; want 1ms or more", k.name, when)
-	}
 	if err = cmp.Or(k.err, err); err != nil {
 		return err
 	}

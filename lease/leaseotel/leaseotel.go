@@ -42,14 +42,16 @@ func Option(cfg Config) lease.Option {
 	meter := cmp.Or(cfg.MeterProvider, otel.GetMeterProvider()).Meter(scope)
 	tracer := cmp.Or(cfg.TracerProvider, otel.GetTracerProvider()).Tracer(scope)
 	return func(db *lease.DB) {
+		info := db.Info()
 		r := &reporter{
+			database:   attribute.String("db.namespace", info.Database),
+			host:       info.Host,
+			port:       info.Port,
 			tracer:     tracer,
-			replicated: len(db.Info().Config.Replicas) > 0,
+			replicated: len(info.Config.Replicas) > 0,
 			pool:       attribute.String("db.client.connection.pool.name", cmp.Or(cfg.PoolName, "default")),
 			system:     attribute.String("db.system.name", "sqlite"),
 		}
-		info := db.Info()
-		r.database, r.host, r.port = attribute.String("db.namespace", info.Database), info.Host, info.Port
 		if info.Backend == dburl.Postgres {
 			r.system.Value = attribute.StringValue("postgresql")
 		}
