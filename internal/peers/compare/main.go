@@ -29,6 +29,7 @@ type entrant struct {
 	name    string
 	work    work
 	clients int // goroutines; 0 means the usual number
+	timed   int // one call in this many is timed, for work so fast that the clock would weigh on it
 
 	trial func() (rate float64, p99 time.Duration) // measures one round, in place of a closed loop of work
 }
@@ -110,6 +111,7 @@ func (s *suite) measure(e entrant) (rate float64, p99 time.Duration) {
 	if e.clients == 0 {
 		e.clients = goroutines
 	}
+	timed := max(e.timed, 1)
 	var stop atomic.Bool
 	var total atomic.Int64
 	var clients sync.WaitGroup
@@ -121,7 +123,7 @@ func (s *suite) measure(e entrant) (rate float64, p99 time.Duration) {
 			defer cancel()
 			n := 0
 			for ; !stop.Load(); n++ {
-				if n >= 500 && n%61 != 0 { // timing every call would weigh on the fastest work
+				if n%timed != 0 {
 					check(e.work(ctx, client*997+n))
 					continue
 				}

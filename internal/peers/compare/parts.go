@@ -31,7 +31,7 @@ func (s *suite) parts() {
 		return err
 	}
 	for _, clients := range []int{1, goroutines} {
-		s.row(fmt.Sprint("Checkout from ", clients, " goroutines"), entrant{name: "shard", work: ours, clients: clients},
-			entrant{name: "puddle", work: theirs, clients: clients})
+		s.row(fmt.Sprint("Checkout from ", clients, " goroutines"), entrant{name: "shard", work: ours, clients: clients, timed: 61},
+			entrant{name: "puddle", work: theirs, clients: clients, timed: 61})
 	}
 }
