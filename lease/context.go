@@ -12,20 +12,27 @@ import (
 // statement makes one context lookup however many leases and modes surround it. A scope never changes.
 type scope struct {
 	context.Context
-	outer *scope
-	modes
-
+	outer   *scope
 	db      *DB // nil if it carries only modes
 	lease   *unit.Lease
 	tx      *holder.Tx // the innermost InTx
-	request bool       // made by Middleware
-	safe    bool       // for a GET or HEAD request
+	modes   modes      // which inner scopes inherit
+	granted modes      // by Middleware, to the statements of this very scope
 }
 
-// modes are inherited by inner scopes.
-type modes struct {
-	cached, uncached, streaming, parallel, primary, replica bool
-}
+// modes is a set of wishes, each named after the function that adds it to a context.
+type modes uint8
+
+const (
+	cached modes = 1 << iota
+	uncached
+	streaming
+	parallel
+	primary
+	mayReplica
+)
+
+func (m modes) has(other modes) bool { return m&other != 0 }
 
 type scopeKey struct{}
 
@@ -46,10 +53,10 @@ func within(ctx context.Context) scope {
 }
 
 // join returns a scope on the lease in ctx, or on a new one if that has none. The caller must Unref the lease.
-func (db *DB) join(ctx context.Context, name string, request bool) *scope {
+func (db *DB) join(ctx context.Context, name string, granted modes) *scope {
 	s := within(ctx)
 	outer := s.outer.route(db)
-	s.db, s.lease, s.tx, s.request = db, outer.home, outer.tx, request
+	s.db, s.lease, s.tx, s.granted = db, outer.home, outer.tx, granted
 	if outer.home != nil && outer.home.Ref() {
 		return new(s)
 	}
@@ -67,12 +74,9 @@ func (db *DB) join(ctx context.Context, name string, request bool) *scope {
 
 // route is where a context sends a DB's statements.
 type route struct {
-	home             *unit.Lease // nil if there is none
-	tx               *holder.Tx
-	cache            bool
-	streaming        bool
-	parallel         bool
-	primary, replica bool // a replica must not answer; one may
+	home  *unit.Lease // nil if there is none
+	tx    *holder.Tx
+	modes modes // those that no other outranks
 }
 
 func (db *DB) route(ctx context.Context) route {
@@ -82,39 +86,46 @@ func (db *DB) route(ctx context.Context) route {
 
 func (s *scope) route(db *DB) route {
 	for at := s; at != nil; at = at.outer {
-		if at.db == db {
-			cache := (at.request || s.cached) && !s.uncached && !s.streaming && at.tx == nil && !db.env.Cache.Disabled
-			primary := db.replicas != nil && (s.primary || s.uncached)
-			return route{
-				home: at.lease, tx: at.tx, cache: cache, streaming: s.streaming, parallel: s.parallel,
-				primary: primary, replica: (at.safe || s.replica) && !primary && at.tx == nil,
-			}
+		if at.db != db {
+			continue
 		}
+		m := s.modes | at.granted
+		if m.has(uncached) {
+			m |= primary
+		}
+		if m.has(uncached|streaming) || db.env.Cache.Disabled {
+			m &^= cached
+		}
+		if m.has(primary) {
+			m &^= mayReplica
+		}
+		if at.tx != nil {
+			m &^= cached | parallel | mayReplica
+		}
+		return route{at.lease, at.tx, m}
 	}
 	return route{}
 }
 
-// Uncached returns a context whose reads go to the database, and never to a replica. Its writes still invalidate.
-func Uncached(ctx context.Context) context.Context {
+// with returns a scope inside ctx that adds and drops modes.
+func with(ctx context.Context, add, drop modes) *scope {
 	s := within(ctx)
-	s.cached, s.uncached = false, true
+	s.modes = s.modes&^drop | add
 	return &s
 }
 
+// Uncached returns a context whose reads go to the database, and never to a replica. Its writes still invalidate.
+func Uncached(ctx context.Context) context.Context { return with(ctx, uncached, cached) }
+
 // Cached returns a context in which a lease from Run or Acquire caches reads, as a request's does.
-func Cached(ctx context.Context) context.Context {
-	s := within(ctx)
-	s.cached, s.uncached = true, false
-	return &s
-}
+func Cached(ctx context.Context) context.Context { return with(ctx, cached, uncached) }
 
 // Streaming returns a context for a long-lived handler, such as an event stream. Its reads are not cached, and its
 // lease gives the connection back now and after each statement, unless it is pinned.
 func Streaming(ctx context.Context) context.Context {
-	s := within(ctx)
-	s.streaming = true
+	s := with(ctx, streaming, 0)
 	s.eachLease((*unit.Lease).KeepYielding)
-	return &s
+	return s
 }
 
 // Parallel returns a context whose statements use a free connection of the pool while the lease's own is in use, so that
@@ -123,26 +134,14 @@ func Streaming(ctx context.Context) context.Context {
 //
 // A statement takes its turn as usual if the pool has no connection free or anyone waits for one, so this never waits for
 // the pool. It also does so in a transaction, and once the lease has connection state.
-func Parallel(ctx context.Context) context.Context {
-	s := within(ctx)
-	s.parallel = true
-	return &s
-}
+func Parallel(ctx context.Context) context.Context { return with(ctx, parallel, 0) }
 
 // Primary returns a context whose reads are never answered by a replica. The lease then stays on the primary.
-func Primary(ctx context.Context) context.Context {
-	s := within(ctx)
-	s.primary = true
-	return &s
-}
+func Primary(ctx context.Context) context.Context { return with(ctx, primary, 0) }
 
 // Replica returns a context in which a lease from Run, or of a request that is not GET or HEAD, may read from a replica.
 // It does not outrank [Primary], or the cookie of a client that has just written.
-func Replica(ctx context.Context) context.Context {
-	s := within(ctx)
-	s.replica = true
-	return &s
-}
+func Replica(ctx context.Context) context.Context { return with(ctx, mayReplica, 0) }
 
 // SetName names the lease in ctx, for routers that do not set the request's Pattern. The name becomes a metric label,
 // so it should come from a small set.

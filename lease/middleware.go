@@ -12,7 +12,7 @@ import (
 // before the router has run must give it a context from [Detach].
 func (db *DB) Middleware(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		s := db.join(r.Context(), "", true)
+		s := db.join(r.Context(), "", cached)
 		defer s.lease.Unref()
 		if db.replicas != nil {
 			db.stick(w, r, s)

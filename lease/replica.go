@@ -140,9 +140,11 @@ func (db *DB) stick(w http.ResponseWriter, r *http.Request, s *scope) {
 	seconds := int((db.info.Config.ReplicaLag+time.Second-1)/time.Second) + 1
 	name := "dblease_primary_" + strconv.Itoa(seconds) // a DB with a shorter lag must not cut it short
 	if _, err := r.Cookie(name); err == nil {
-		s.primary = true
+		s.modes |= primary
 	}
-	if s.safe = r.Method == http.MethodGet || r.Method == http.MethodHead; !s.safe {
+	if r.Method == http.MethodGet || r.Method == http.MethodHead {
+		s.granted |= mayReplica
+	} else {
 		http.SetCookie(w, &http.Cookie{Name: name, Value: "1", Path: "/", MaxAge: seconds, HttpOnly: true, SameSite: http.SameSiteLaxMode})
 	}
 }

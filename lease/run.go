@@ -12,7 +12,7 @@ import (
 // The name shows in errors and metrics. Inside another lease, Run shares that one. Its reads are not cached unless the
 // context is [Cached].
 func (db *DB) Run(ctx context.Context, name string, fn func(context.Context) error) error {
-	s := db.join(ctx, name, false)
+	s := db.join(ctx, name, 0)
 	defer s.lease.Unref()
 	return fn(s)
 }
@@ -27,7 +27,7 @@ type Lease struct {
 // Acquire is like [DB.Run], but it takes a connection now and keeps it until [Lease.Release]. Prefer Run, which cannot
 // leak. On failure it returns ctx itself and a nil Lease, which is safe to release.
 func (db *DB) Acquire(ctx context.Context, name string) (context.Context, *Lease, error) {
-	s := db.join(ctx, name, false)
+	s := db.join(ctx, name, 0)
 	held := &Lease{home: s.lease, pinned: s.lease.Main()}
 	if s.tx != nil {
 		held.pinned = s.tx.Holder()

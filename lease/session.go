@@ -107,7 +107,9 @@ func (s *session) newCall(ctx context.Context, op holder.Op, query string, args 
 			r = route{home: s.origin.home}
 		}
 	}
-	r.cache = r.cache && s.acquired == nil
+	if s.acquired != nil {
+		r.modes &^= cached
+	}
 	c := s.db.newCall(ctx, r, op, query)
 	c.Pinning = !s.repeated && op != holder.Rows
 	c.Args, c.oneConn = args, s.repeated || s.origin.tx != nil

@@ -218,11 +218,12 @@ func (c *call) recordInLease(r *values.Result, err error) {
 func (db *DB) newCall(ctx context.Context, r route, op holder.Op, query string) *call {
 	c := db.calls.Get().(*call)
 	c.db, c.home, c.Op, c.Ctx, c.Tx, c.Query = db, r.home, op, ctx, r.tx, query
-	c.Yield, c.Keep = r.streaming, r.cache && op >= holder.First && op <= holder.Rows
-	if c.mayReplica = r.replica && op >= holder.First && op <= holder.Rows; r.primary {
+	reads := op >= holder.First && op <= holder.Rows
+	c.Yield, c.Keep, c.mayReplica = r.modes.has(streaming), reads && r.modes.has(cached), reads && r.modes.has(mayReplica)
+	if db.replicas != nil && r.modes.has(primary) {
 		c.cacheKey = append(c.cacheKey, 0, 0) // apart from what a replica has answered
 	}
-	c.Parallel = r.parallel && r.tx == nil && op <= holder.Rows
+	c.Parallel = r.modes.has(parallel) && op <= holder.Rows
 	return c
 }
 
@@ -235,8 +236,8 @@ func (c *call) recycle() {
 	}
 	clear(args)
 	clear(rows)
-	*c = call{argBuf: args[:0], cacheKey: key[:0]}
-	c.Result.Values = rows[:0]
+	*c = call{}
+	c.argBuf, c.cacheKey, c.Result.Values = args[:0], key[:0], rows[:0]
 	db.calls.Put(c)
 }
 

@@ -157,7 +157,10 @@ func (p *plan) scan(dest reflect.Value, row []driver.Value) error {
 	for i, value := range row {
 		f, v := &p.fields[i], dest
 		for _, step := range f.path {
-			v = reflect.Indirect(v).Field(step)
+			if p.allocates {
+				v = reflect.Indirect(v)
+			}
+			v = v.Field(step)
 		}
 		if err := f.set(v, value); err != nil {
 			return fmt.Errorf("sql: Scan error on column index %d, name %q: %w", i, p.columns[i], err)

@@ -115,8 +115,7 @@ func (c *Changes[K]) Take(w *Watch[K], inTx bool) pool.Tables {
 	if !inTx {
 		c.tables, c.since = tables[:0], nil
 	}
-	age := time.Since(w.epoch) - time.Duration(w.looked.Load())
-	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || age > trustFor) {
+	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || time.Since(w.epoch)-time.Duration(w.looked.Load()) > trustFor) {
 		return pool.AllTables()
 	}
 	return tables

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/pool"
 )
 
 // NoLease is the name of a holder that has no lease.
@@ -22,13 +23,15 @@ func (t *Totals) Add(other Totals) {
 	t.Wait, t.InDatabase = t.Wait+other.Wait, t.InDatabase+other.InDatabase
 }
 
-// activity is what others may know of a holder's connection. Its times are readings of the lender's clock.
+// activity is what others may know of a holder's connection. Its times are readings of the lender's clock. Only
+// whoever has the turn changes it, and so may read it without the mutex.
 type activity struct {
 	doing            doing
 	since, idleSince time.Duration
 	worked           time.Duration // since the checkout
 	pinnedIdle       time.Duration // likewise
 	lastSQL          string
+	suspect          string // the function that first put the connection in doubt, if it is, and if one did
 	totals           Totals
 }
 
@@ -98,10 +101,14 @@ func (h *Holder) account(c *Call, statement bool) {
 	}
 }
 
-func (h *Holder) lastRested() time.Duration {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.idleSince
+// noteDoubt comes before the connection is marked as in doubt.
+func (h *Holder) noteDoubt() {
+	if inspector, ok := h.Conn.(pool.Inspector); ok && (!h.marks.Has(Doubt) || h.suspect == "") {
+		suspect := inspector.Suspect()
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.suspect = suspect
+	}
 }
 
 // Totals returns what the holder has done so far.
@@ -123,9 +130,9 @@ func (h *Holder) Name() string {
 func (h *Holder) Describe() dberrors.Holder {
 	now := h.now()
 	h.mu.Lock()
-	a, pins, cause := h.activity, h.pinsLocked(), h.cause
+	a, pins := h.activity, h.pinsLocked()
 	h.mu.Unlock()
-	d := dberrors.Holder{Name: h.Name(), InTx: pins.Has(Transaction), LastSQL: h.env.Mask(a.lastSQL), Pinned: pins.explain(cause)}
+	d := dberrors.Holder{Name: h.Name(), InTx: pins.Has(Transaction), LastSQL: h.env.Mask(a.lastSQL), Pinned: pins.explain(a.suspect)}
 	if a.doing != absent {
 		d.Held = max(now-a.since, 0)
 	}

@@ -158,6 +158,7 @@ func (h *Holder) afterPanic(c *Call) {
 		_ = h.conclude(c, errPanicked)
 	}
 	if !h.Conn.Status().Broken {
+		h.noteDoubt()
 		h.marks |= Doubt
 	}
 	c.Published = c.Published || c.Op == Commit

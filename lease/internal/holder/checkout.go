@@ -22,7 +22,6 @@ type checkout struct {
 	scoping.Session
 	status    pool.Status // as of the last call on the connection
 	marks     Pins        // State and Doubt, which last until a reset
-	suspect   string      // the function that caused the doubt, if one did
 	history   history
 	cancelled bool        // a call has failed because its context ended
 	wrapped   bool        // the open transaction exists only to carry the tenant's setup
@@ -77,7 +76,7 @@ func (h *Holder) connect(c *Call, began time.Duration) error {
 	}
 	switch {
 	case h.Conn == nil:
-		return h.checkOut(ctx, lender.Ask{Since: max(began, h.lastRested()), Rank: rank}) // the wait for the turn is not the pool's
+		return h.checkOut(ctx, lender.Ask{Since: max(began, h.idleSince), Rank: rank}) // the wait for the turn is not the pool's
 	case !h.status.Broken:
 		return nil
 	case h.reliesOnConn(h.findPins() | h.Pins()&Acquire):
@@ -158,7 +157,7 @@ func (h *Holder) switchKey(c *Call) error {
 	dirty := h.marks != 0 || !h.Serves("")
 	err := h.env.Scoping.Switch(c.Ctx, &h.Session, c.Key, h.marks.Has(State), h.marks != 0)
 	if err == nil && dirty {
-		h.marks, h.suspect, h.history, c.Rescoped = 0, "", unused, true
+		h.marks, h.history, c.Rescoped = 0, unused, true
 	}
 	return err
 }

@@ -73,11 +73,11 @@ type Holder struct {
 	// Fixed by Init.
 	env    *Env
 	owner  Owner // nil for a Single
-	role   Role
 	ticket lender.Ticket
+	role   Role
 
-	turn turn.Turn
 	slot atomic.Int32 // of the last checkout
+	turn turn.Turn
 
 	// These belong to whoever has the turn.
 	checkout
@@ -87,11 +87,10 @@ type Holder struct {
 
 	mu       sync.Mutex // guards the fields below, and the state and hooks of each Tx
 	phase    phase
-	pins     Pins   // as of the end of the last turn, apart from the counted ones
-	cause    string // likewise, the checkout's suspect
-	acquires int
-	sqlConns int
+	pins     Pins // as of the end of the last turn, apart from the counted ones
 	yielding bool // give the connection back whenever nothing pins it
+	acquires int32
+	sqlConns int32
 	activity
 }
 
@@ -114,6 +113,9 @@ func (h *Holder) Hurry() { h.ticket.Urgent = true }
 
 // Owner returns the holder's lease, or nil.
 func (h *Holder) Owner() Owner { return h.owner }
+
+// Role returns whom the holder serves.
+func (h *Holder) Role() Role { return h.role }
 
 // Slot returns the slot that it holds, or held last.
 func (h *Holder) Slot() int { return int(h.slot.Load()) }
@@ -182,7 +184,7 @@ func (h *Holder) End() {
 	h.mu.Lock()
 	h.phase = max(h.phase, ending)
 	h.mu.Unlock()
-	h.turn.Close(h.settle)
+	h.turn.PokeAndClose(h.settle)
 }
 
 // settle runs at the end of every turn. It is the one place where a holder acts on having ended, or lets its connection
@@ -195,7 +197,7 @@ func (h *Holder) settle() {
 		h.phase = ended
 	}
 	if was != ended {
-		h.pins, h.cause = found, h.suspect
+		h.pins = found
 	}
 	now, pins, yielding := h.phase, h.pinsLocked(), h.yielding
 	h.mu.Unlock()
@@ -216,7 +218,7 @@ func (h *Holder) cleanUp() {
 	if h.owner != nil {
 		defer h.owner.HolderEnded(h, leaked)
 	}
-	h.turn.Close(h.settle) // it may have ended by itself, or End may not have got that far
+	h.turn.Close()         // it may have ended by itself, or End may not have got that far
 	defer h.release(false) // also when the user's code panics
 	h.tx = nil
 	h.cutStream(ErrRowsEnded, true)

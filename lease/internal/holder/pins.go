@@ -96,7 +96,7 @@ func (h *Holder) Unpin(reason Pins) {
 }
 
 // count reports whether the connection may now have to go.
-func (h *Holder) count(reason Pins, delta int) bool {
+func (h *Holder) count(reason Pins, delta int32) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if reason == Acquire {

@@ -142,10 +142,8 @@ func (h *Holder) note(c *Call, err error) bool {
 	if c.Class.Has(pool.State) && err == nil {
 		h.marks |= State
 	} else if c.Class.Has(pool.State | pool.Doubt) {
+		h.noteDoubt()
 		h.marks |= Doubt
-		if inspector, ok := h.Conn.(pool.Inspector); ok && h.suspect == "" {
-			h.suspect = inspector.Suspect()
-		}
 	}
 	if h.history = max(h.history, used); c.Class.Has(pool.Write | pool.Doubt) {
 		h.history = written

@@ -93,16 +93,27 @@ func (t *Turn) pass(regardless bool) bool {
 // Poke has check run soon, and never waits: it runs now if the turn is free, and otherwise when the turn is given.
 func (t *Turn) Poke(check func()) { t.poke(check, false) }
 
-// Close is Poke, and also fails all present and later calls of Take.
-func (t *Turn) Close(check func()) { t.poke(check, true) }
+// PokeAndClose does both in one step.
+func (t *Turn) PokeAndClose(check func()) { t.poke(check, true) }
+
+// Close fails all present and later calls of Take.
+func (t *Turn) Close() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.closeLocked()
+}
+
+func (t *Turn) closeLocked() {
+	for _, answer := range t.waiters {
+		answer <- ErrClosed
+	}
+	t.closed, t.waiters = true, nil
+}
 
 func (t *Turn) poke(check func(), closing bool) {
 	t.mu.Lock()
 	if closing {
-		for _, answer := range t.waiters {
-			answer <- ErrClosed
-		}
-		t.closed, t.waiters = true, nil
+		t.closeLocked()
 	}
 	free := !t.taken
 	t.taken, t.poked = true, !free

@@ -51,7 +51,7 @@ func TestCloseFailsWaitersAndLeavesTheCheckToTheCurrentTurn(t *testing.T) {
 		waiter := make(chan error)
 		go func() { waiter <- turn.Take(t.Context()) }()
 		synctest.Wait()
-		turn.Close(func() { t.Error("it ran without the turn") })
+		turn.PokeAndClose(func() { t.Error("it ran without the turn") })
 		require.Equal(t, ErrClosed, <-waiter)
 		turn.Give(func() {})
 		require.Equal(t, ErrClosed, turn.Take(t.Context()))

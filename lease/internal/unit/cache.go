@@ -61,16 +61,13 @@ func (l *Lease) Remember(key []byte, r *values.Result, read Stamp, reach pool.Re
 	}
 }
 
-// Lead is for a read that does not wait for the lease's turn. If the same read is running, Lead waits for it and returns
+// Lead is for a read on one of the lease's spares, which has not waited for the lease's turn. If the same read is running, Lead waits for it and returns
 // nil. Otherwise later callers wait until the returned function is called, which may be repeated.
 func (l *Lease) Lead(ctx context.Context, key []byte) (land func()) {
 	text, landed := string(key), make(chan struct{})
 	l.mu.Lock()
-	running := l.flights[text]
-	if l.flights == nil {
-		l.flights = map[string]chan struct{}{}
-	}
-	l.flights[text] = cmp.Or(running, landed)
+	running := l.spares.flights[text]
+	l.spares.flights[text] = cmp.Or(running, landed)
 	l.mu.Unlock()
 	if running != nil {
 		select {
@@ -82,7 +79,7 @@ func (l *Lease) Lead(ctx context.Context, key []byte) (land func()) {
 	return sync.OnceFunc(func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		delete(l.flights, text)
+		delete(l.spares.flights, text)
 		close(landed)
 	})
 }

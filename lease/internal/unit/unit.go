@@ -36,29 +36,33 @@ type Listener interface {
 
 // Lease is one unit of work. Goroutines may share it.
 type Lease struct {
-	env       *Env
-	ctx       context.Context // with which it began
-	anonymous bool            // it only keeps several calls that have no lease on one holder
-	main      holder.Holder
+	env  *Env
+	ctx  context.Context // with which it began
+	main holder.Holder
 
 	cancelled  atomic.Bool   // a call has come with a context that had ended
 	ended      atomic.Bool   // set under mu
-	version    atomic.Uint64 // raised by whatever must clear the cache
 	settled    atomic.Bool   // it reads only from its main holder
+	spareWrote atomic.Bool   // the last write ran on a spare
+	version    atomic.Uint64 // raised by whatever must clear the cache
 	aside      atomic.Pointer[aside]
-	spareWrote atomic.Bool // the last write ran on a spare
 
 	mu       sync.Mutex // guards the fields below
 	name     name
-	refs     int // the lease ends when this returns to 0
-	openRows int
+	refs     int32 // the lease ends when this returns to 0
+	openRows int32
 	leaked   bool
-	spares   []*holder.Holder
-	spent    holder.Totals // by spares that have ended
 	hits     int
 	cache    reqcache.Cache[*entry]
-	flights  map[string]chan struct{} // reads that are running on spares
+	spares   *spares // nil until it has had one
 	repeats  map[string]int
+}
+
+// spares is what a lease knows of its other holders. Most leases have none.
+type spares struct {
+	live    []*holder.Holder
+	spent   holder.Totals            // by those that have ended
+	flights map[string]chan struct{} // reads that are running on them
 }
 
 // Init starts a zero Lease with one reference.
@@ -69,7 +73,7 @@ func (l *Lease) Init(ctx context.Context, env *Env, name string) {
 
 // Anonymous starts a lease that has no name, and allows connection state only to a sql.Conn.
 func Anonymous(env *Env) *Lease {
-	l := &Lease{ctx: context.Background(), anonymous: true}
+	l := &Lease{ctx: context.Background()}
 	l.init(env, "", holder.Unleased)
 	return l
 }
@@ -78,6 +82,9 @@ func (l *Lease) init(env *Env, name string, role holder.Role) {
 	l.env, l.name.set, l.refs, l.cache = env, name, 1, reqcache.New[*entry](&env.Cache)
 	l.main.Init(&env.Holders, l, role)
 }
+
+// anonymous reports whether the lease only keeps several calls that have no lease on one holder.
+func (l *Lease) anonymous() bool { return l.main.Role() == holder.Unleased }
 
 // Main returns the lease's own holder.
 func (l *Lease) Main() *holder.Holder { return &l.main }
@@ -106,16 +113,18 @@ func (l *Lease) Unref() {
 	l.mu.Lock()
 	l.refs--
 	last := l.refs == 0
-	var spares []*holder.Holder
+	var others []*holder.Holder
 	if last {
 		l.name.refresh()
 		l.name.request = nil
 		l.ended.Store(true)
 		l.cache.Clear()
-		spares = slices.Clone(l.spares)
+	}
+	if last && l.spares != nil {
+		others = slices.Clone(l.spares.live)
 	}
 	l.mu.Unlock()
-	for _, spare := range spares { // not after the main holder, whose statement may be waiting for one of them
+	for _, spare := range others { // not after the main holder, whose statement may be waiting for one of them
 		spare.End()
 	}
 	if last {
@@ -177,10 +186,14 @@ func (l *Lease) newSpare(ctx context.Context) *holder.Holder {
 func (l *Lease) adopt(h *holder.Holder) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.Ended() {
-		l.spares = append(l.spares, h)
+	if l.Ended() {
+		return false
 	}
-	return !l.Ended()
+	if l.spares == nil {
+		l.spares = &spares{flights: map[string]chan struct{}{}}
+	}
+	l.spares.live = append(l.spares.live, h)
+	return true
 }
 
 // HolderEnded implements [holder.Owner].
@@ -190,8 +203,10 @@ func (l *Lease) HolderEnded(h *holder.Holder, leakedTx bool) {
 		spent = h.Totals()
 	}
 	l.mu.Lock()
-	l.spares = slices.DeleteFunc(l.spares, func(spare *holder.Holder) bool { return spare == h })
-	l.spent.Add(spent)
+	if s := l.spares; s != nil {
+		s.live = slices.DeleteFunc(s.live, func(spare *holder.Holder) bool { return spare == h })
+		s.spent.Add(spent)
+	}
 	leakedRows := h == &l.main && l.openRows > 0
 	report := (leakedTx || leakedRows) && !l.leaked
 	l.leaked = l.leaked || report
@@ -199,7 +214,7 @@ func (l *Lease) HolderEnded(h *holder.Holder, leakedTx bool) {
 	if report {
 		l.env.Listener.Leaked(l, leakedTx, leakedRows)
 	}
-	if h == &l.main && !l.anonymous {
+	if h == &l.main && !l.anonymous() {
 		l.env.Listener.Ended(l)
 	}
 }
@@ -208,7 +223,7 @@ func (l *Lease) HolderEnded(h *holder.Holder, leakedTx bool) {
 func (l *Lease) OpenRows() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.anonymous || l.Ended() {
+	if l.anonymous() || l.Ended() {
 		return false
 	}
 	l.openRows++
@@ -230,8 +245,11 @@ func (l *Lease) SpareWrote() bool { return l.spareWrote.Load() }
 
 // Totals returns what the lease's holders have done, and how many reads its cache has answered.
 func (l *Lease) Totals() (totals holder.Totals, hits int) {
+	holders := []*holder.Holder{&l.main}
 	l.mu.Lock()
-	totals, hits, holders := l.spent, l.hits, append(slices.Clone(l.spares), &l.main)
+	if hits = l.hits; l.spares != nil {
+		totals, holders = l.spares.spent, append(holders, l.spares.live...)
+	}
 	l.mu.Unlock()
 	for _, h := range holders {
 		totals.Add(h.Totals())
@@ -247,7 +265,7 @@ func (l *Lease) Repeat(query string) int {
 	if l.repeats == nil {
 		l.repeats = map[string]int{}
 	}
-	if !l.anonymous && (l.repeats[query] > 0 || len(l.repeats) < countedTexts) {
+	if !l.anonymous() && (l.repeats[query] > 0 || len(l.repeats) < countedTexts) {
 		l.repeats[query]++
 	}
 	return l.repeats[query]

@@ -35,7 +35,12 @@ type Result struct {
 }
 
 // Failure returns what went wrong after the rows, if anything did.
-func (r *Result) Failure() error { return cmp.Or(r.Err, r.CloseErr) }
+func (r *Result) Failure() error {
+	if r.Err != nil {
+		return r.Err
+	}
+	return r.CloseErr
+}
 
 // Fill reads rows until the result has limit bytes or ends. At the end it closes src.
 func (r *Result) Fill(src pool.Rows, limit int) {
