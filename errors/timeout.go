@@ -19,6 +19,7 @@ type Holder struct {
 	InTx    bool
 	LastSQL string // literals masked
 	Pinned  string // why its connection cannot leave early, or ""
+	Blocked bool   // it is not working, but waiting for SQLite's write lock
 }
 
 // String describes the holder on one line.
@@ -28,6 +29,9 @@ func (h Holder) String() string {
 		text += ", in a transaction"
 	} else if h.Pinned != "" {
 		text += ", pinned"
+	}
+	if h.Blocked {
+		text += ", waiting for the write lock"
 	}
 	if h.LastSQL != "" {
 		text += ", last SQL: " + h.LastSQL

@@ -93,7 +93,8 @@ func New(p pool.Pool, opts ...Option) *DB {
 }
 
 // SQL returns the DB as a [sql.DB], for libraries that need one. Its statements use the lease in their context.
-// Closing it closes the pool. Do not call its pool setters, which would only limit calls in flight.
+// Closing it closes the pool. Its pool setters do not reach the real pool, and its Stats counts calls in flight, not
+// connections; use [DB.Stats] for those.
 func (db *DB) SQL() *sql.DB { return db.sql }
 
 // Info describes the backend and the configuration in effect.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/lease/internal/holder"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -56,7 +57,7 @@ func (db *DB) Totals(ctx context.Context) Totals {
 	return Totals{Statements: t.Statements, CacheHits: hits, Checkouts: t.Checkouts, Wait: t.Wait, InDatabase: t.InDatabase}
 }
 
-// Waiter describes a lease that waits for a connection.
+// Waiter describes a lease that waits for a connection, or for SQLite's write lock.
 type Waiter struct {
 	Name   string
 	Waited time.Duration
@@ -68,8 +69,31 @@ func (db *DB) Waiters() []Waiter {
 	for _, w := range db.lender.Waiters() {
 		waiters = append(waiters, Waiter{w.Holder.Name(), w.Waited})
 	}
+	return longestFirst(waiters)
+}
+
+func longestFirst(waiters []Waiter) []Waiter {
 	slices.SortFunc(waiters, func(a, b Waiter) int { return cmp.Compare(b.Waited, a.Waited) })
 	return waiters
+}
+
+// WriteLock says which lease has SQLite's write lock, and which wait for it, longest first. The owner is nil if the lock is
+// free or another process has it. On PostgreSQL both results are nil.
+func (db *DB) WriteLock() (owner *dberrors.Holder, waiters []Waiter) {
+	slot, writers := db.lender.WriteLock()
+	if h := db.lender.HolderOf(slot); h != nil {
+		owner = new(h.Describe())
+	}
+	for _, w := range writers {
+		name := holder.NoLease
+		if h := db.lender.HolderOf(w.Slot); h != nil {
+			name = h.Name()
+		} else if l := db.route(w.Ctx).home; l != nil {
+			name = l.Name()
+		}
+		waiters = append(waiters, Waiter{name, w.Waited})
+	}
+	return owner, longestFirst(waiters)
 }
 
 // LeaseStats returns a snapshot.

@@ -146,6 +146,19 @@ type WriteQueue interface {
 	Assume(Place)
 }
 
+// WriteLocker is implemented by a [Pool] whose writers queue for one lock in this process.
+type WriteLocker interface {
+	// WriteLock returns the slot that has the lock, or else -1, and the writers that wait for it, in no order.
+	WriteLock() (slot int, waiters []WriteWaiter)
+}
+
+// WriteWaiter is a writer that waits for the lock.
+type WriteWaiter struct {
+	Ctx    context.Context // of its statement
+	Slot   int             // that it keeps while it waits, or else -1
+	Waited time.Duration
+}
+
 // Place is a writer's place in the queue. It belongs to one goroutine, and outlasts the connection that returned it.
 type Place interface {
 	// Ready reports whether its turn has come.

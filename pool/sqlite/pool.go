@@ -45,9 +45,10 @@ type Pool struct {
 	opened     bool // the first connection has been set up
 	keepTimes  bool // modernc formats times, not we
 
-	schema *schema.Watch[cookie]
-	open   atomic.Int32
-	writer atomic.Int32 // the slot that has the right to write, or -1
+	schema  *schema.Watch[cookie]
+	open    atomic.Int32
+	writer  atomic.Int32 // the slot that has the right to write, or -1
+	waiting waitingWriters
 
 	keysRefused atomic.Bool // the last PRAGMA foreign_keys asked for OFF, and did not run
 

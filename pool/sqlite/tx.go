@@ -43,7 +43,9 @@ func (c *conn) beginImmediate(ctx context.Context) error {
 		return err
 	}
 	c.pool.writer.Store(-1) // until this succeeds, the lock may be another process's
+	waiter := c.pool.waiting.add(ctx, c.slot, c.queued)
 	_, err := c.native.ExecContext(ctx, "BEGIN IMMEDIATE", nil)
+	c.pool.waiting.remove(waiter)
 	c.restoreBusyTimeout()
 	if err != nil {
 		_ = c.run("ROLLBACK") // a cancelled BEGIN may have begun

@@ -34,7 +34,10 @@ func (c *conn) Assume(p pool.Place) { c.place = p.(*place) }
 
 func (p *place) Ready() bool { return p.right != nil }
 
-func (p *place) Wait(ctx context.Context) (blocker int, err error) {
+func (p *place) Wait(ctx context.Context) (blocker int, err error) { return p.wait(ctx, -1) }
+
+func (p *place) wait(ctx context.Context, slot int) (blocker int, err error) {
+	defer p.pool.waiting.remove(p.pool.waiting.add(ctx, slot, p.since))
 	limited := ctx
 	if p.again { // both waits share one BusyTimeout
 		var cancel func()
@@ -71,7 +74,7 @@ func (c *conn) lock(ctx context.Context) (err error) {
 		return nil
 	}
 	if !turn.Ready() {
-		if c.status.Blocker, err = turn.Wait(ctx); err != nil {
+		if c.status.Blocker, err = turn.wait(ctx, c.slot); err != nil {
 			return err
 		}
 	}

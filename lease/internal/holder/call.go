@@ -177,7 +177,7 @@ func (h *Holder) explain(err error) error {
 
 // blame names the holder of a slot in a Busy error.
 func (h *Holder) blame(err error, slot int) {
-	if busy, ok := errors.AsType[*dberrors.Busy](err); ok && slot >= 0 {
+	if busy, ok := errors.AsType[*dberrors.Busy](err); ok {
 		if blocker := h.env.Lender.HolderOf(slot); blocker != nil {
 			busy.Holder = new(blocker.Describe())
 		}

@@ -224,8 +224,11 @@ func (l *Lender) recentHolders() []dberrors.Holder {
 	return l.listing.holders
 }
 
-// HolderOf returns the holder of a slot, or nil.
+// HolderOf returns the holder of a slot, or nil. The slot may be -1.
 func (l *Lender) HolderOf(slot int) Holder {
+	if slot < 0 {
+		return nil
+	}
 	if t := l.slots[slot].ticket.Load(); t != nil {
 		return t.Holder
 	}
@@ -234,13 +237,28 @@ func (l *Lender) HolderOf(slot int) Holder {
 
 // Holders describes all holders but the given one, longest held first.
 func (l *Lender) Holders(except Holder) (holders []dberrors.Holder) {
+	blocked := map[int]bool{}
+	_, writers := l.WriteLock()
+	for _, w := range writers {
+		blocked[w.Slot] = true
+	}
 	for slot := range l.slots {
 		if h := l.HolderOf(slot); h != nil && h != except {
-			holders = append(holders, h.Describe())
+			described := h.Describe()
+			described.Blocked = blocked[slot]
+			holders = append(holders, described)
 		}
 	}
 	slices.SortFunc(holders, func(a, b dberrors.Holder) int { return cmp.Compare(b.Held, a.Held) })
 	return holders
+}
+
+// WriteLock is the pool's, if it is a [pool.WriteLocker].
+func (l *Lender) WriteLock() (slot int, waiters []pool.WriteWaiter) {
+	if locker, ok := l.pool.(pool.WriteLocker); ok {
+		return locker.WriteLock()
+	}
+	return -1, nil
 }
 
 // Stats returns the pool's figures, with the lender's own queue added.
