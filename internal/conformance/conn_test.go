@@ -1,17 +1,23 @@
 package conformance
 
 import (
+	"context"
 	"database/sql"
+	"errors"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/dblease/dblease"
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/pool"
 )
 
-func TestPromise7AConnWithNoLeaseKeepsItsStateUntilItIsClosed(t *testing.T) {
+func TestPromise07AConnWithNoLeaseKeepsItsStateUntilItIsClosed(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
 		f, ctx := open(t, b, pool.Config{Size: 1}), t.Context()
 		clean := f.text(ctx, f.getState())
@@ -40,5 +46,25 @@ func TestPromise7AConnWithNoLeaseKeepsItsStateUntilItIsClosed(t *testing.T) {
 			_, err = f.SQL().ExecContext(ctx, f.setState())
 			require.ErrorIs(t, err, dberrors.ErrNoLease)
 		}
+	})
+}
+
+func TestPromise02ALimitOnTheSQLDBStarvesNothing(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		var log testdb.Log
+		db, err := dblease.Open(t.Context(), pool.Config{URL: b.URL(t), Size: 1}, lease.WithLogger(log.Logger()))
+		require.NoError(t, err)
+		defer db.Close()
+		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+		defer cancel()
+		for range 2 { // with a new connection of database/sql, and with one that it has kept
+			db.DB.SetMaxOpenConns(1)
+			rows, err := db.QueryContext(ctx, "SELECT 1")
+			require.NoError(t, err)
+			require.NoError(t, db.QueryRowContext(ctx, "SELECT 2").Scan(new(int)))
+			require.NoError(t, errors.Join(rows.Err(), rows.Close()))
+		}
+		require.Equal(t, 1, strings.Count(log.String(), "SetMaxOpenConns has no effect"))
+		require.Equal(t, 1, db.Stats().MaxOpenConnections)
 	})
 }

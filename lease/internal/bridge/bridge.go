@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime/debug"
+	"sync"
 )
 
 // Core is what the bridge leads to. Goroutines share it.
@@ -34,12 +35,15 @@ type Session interface {
 	Stop()
 }
 
+// idleConns is generous, since the bridge's connections cost only memory.
+const idleConns = 1024
+
 // Open returns a sql.DB over core. Closing it closes core.
 func Open(core Core) *sql.DB {
-	const idleConns = 1024 // they cost only memory
-	db := sql.OpenDB(&connector{core: core})
-	db.SetMaxIdleConns(idleConns)
-	return db
+	c := &connector{core: core}
+	c.db = sql.OpenDB(c)
+	c.db.SetMaxIdleConns(idleConns)
+	return c.db
 }
 
 // SessionOf returns the session behind the value that sql.Conn's Raw passes.
@@ -47,7 +51,22 @@ func SessionOf(driverConn any) Session { return driverConn.(*conn).session }
 
 type connector struct {
 	core     Core
+	db       *sql.DB
 	prepared preparedSet
+	warned   sync.Once
+}
+
+// liftLimit undoes a call of SetMaxOpenConns. That would not limit the real connections, and would make a query inside a row
+// loop wait for ever. It runs as each borrow starts, so before that borrow can keep another waiting.
+func (c *connector) liftLimit() {
+	if c.db.Stats().MaxOpenConnections == 0 {
+		return
+	}
+	c.db.SetMaxOpenConns(0)
+	c.db.SetMaxIdleConns(idleConns)
+	c.warned.Do(func() {
+		c.core.Logger().Warn("dblease: SetMaxOpenConns has no effect on this sql.DB; set Config.Size or DATABASE_POOL_SIZE instead")
+	})
 }
 
 func (c *connector) Connect(ctx context.Context) (driver.Conn, error) {
@@ -76,8 +95,10 @@ type conn struct {
 	session   Session
 }
 
-func (c *conn) ResetSession(ctx context.Context) error {
+func (c *conn) ResetSession(ctx context.Context) (err error) {
+	defer c.connector.contain(&err)
 	c.session.Start(ctx)
+	c.connector.liftLimit()
 	return nil
 }
 
