@@ -66,6 +66,34 @@ func (s *suite) backlog(backend, fewURL, manyURL string) {
 		}
 		s.row(title, small, large)
 	}
+	if title := "One worker behind a backlog of a kind at its limit, " + backend; strings.Contains(title, s.only) {
+		s.row(title, behindLimit("1,000 waiting", few, 1000), behindLimit("1,000,000 waiting", many, 1_000_000))
+	}
+}
+
+// behindLimit times 300 jobs that are due after a backlog of another kind. That kind has a limit of one, and its first job
+// does not end until they have.
+func behindLimit(name string, db *lease.DB, backlog int) entrant {
+	const n = 300
+	ctx := context.Background()
+	fill := sync.OnceFunc(func() { leaseQueue(db).fill(backlog) })
+	return entrant{name: name, trial: func() (float64, time.Duration) {
+		fill()
+		runner := jobs.NewRunner(db, must(jobs.NewDatabaseQueue(ctx, db)), jobs.Config{Concurrency: 2})
+		started, done := make(chan time.Time, n), make(chan struct{})
+		jobs.Register(runner, "noop", func(context.Context, noop) error { <-done; return nil }).Limit(1)
+		quick := jobs.Register(runner, "quick", func(context.Context, noop) error { started <- time.Now(); return nil })
+		check(quick.EnqueueMany(ctx, make([]noop, n)))
+		running, cancel := context.WithCancel(ctx)
+		var stopped sync.WaitGroup
+		stopped.Go(func() { check(runner.Run(running)) })
+		defer func() { cancel(); close(done); stopped.Wait() }()
+		first := <-started
+		for range n - 1 {
+			<-started
+		}
+		return n / time.Since(first).Seconds(), 0
+	}}
 }
 
 // batch times one insertion of many jobs into an empty queue.
@@ -152,8 +180,10 @@ func leaseQueue(db *lease.DB) queue {
 	table := must(jobs.NewDatabaseQueue(ctx, db))
 	return queue{
 		fill: func(n int) {
-			if db.Info().DriverName != "sqlite3" {
+			if db.Info().Backend == "postgres" {
 				db.MustExec("TRUNCATE dblease_jobs")
+			} else {
+				db.MustExec("DELETE FROM dblease_jobs")
 			}
 			db.MustExec(fmt.Sprintf(`WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < %d)
 				INSERT INTO dblease_jobs (kind, args, max_attempts, due) SELECT 'noop', '{}', 20, i FROM n WHERE i <= %[1]d;
