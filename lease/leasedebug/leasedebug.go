@@ -15,10 +15,8 @@ import (
 	"encoding/json"
 	"html/template"
 	"net/http"
-	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/dblease/dblease/lease"
 )
@@ -40,7 +38,8 @@ type Handler struct {
 
 // New returns a handler, which needs its Option passed to the DB.
 func New() *Handler {
-	return &Handler{page: template.Must(template.New("").Parse(page)), routes: map[string]*route{}}
+	funcs := template.FuncMap{"span": span}
+	return &Handler{page: template.Must(template.New("").Funcs(funcs).Parse(page)), routes: map[string]*route{}}
 }
 
 // Option connects the handler to a DB.
@@ -52,61 +51,6 @@ func (h *Handler) Option() lease.Option {
 		lease.WithObserver(h.observe)(db)
 	}
 }
-
-// The JSON form. Times are in milliseconds.
-type (
-	view struct {
-		Backend    string    `json:"backend"`
-		Size       int       `json:"size"`
-		Open       int       `json:"open"`
-		InUse      int       `json:"in_use"`
-		Waiting    int       `json:"waiting"`
-		Checkouts  uint64    `json:"checkouts"`
-		Timeouts   uint64    `json:"timeouts"`
-		Shed       uint64    `json:"shed"`
-		Busy       uint64    `json:"busy"`
-		Statements uint64    `json:"statements"`
-		CacheHits  uint64    `json:"cache_hits"`
-		HitRate    float64   `json:"percent_from_cache"` // of the statements that were asked for
-		Replicas   []replica `json:"replicas,omitempty"`
-		Holders    []holder  `json:"holders"`
-		Waiters    []waiter  `json:"waiters"`
-		Routes     []route   `json:"routes"`
-	}
-	holder struct {
-		Name    string  `json:"name"`
-		Held    float64 `json:"held_ms"`
-		Idle    float64 `json:"idle_ms"`
-		InTx    bool    `json:"in_tx"`
-		LastSQL string  `json:"last_sql"`
-		Pinned  string  `json:"pinned"`
-	}
-	replica struct {
-		Name    string  `json:"name"`
-		Problem string  `json:"problem"`
-		Lag     float64 `json:"lag_ms"`
-		InUse   int     `json:"in_use"`
-		Reads   uint64  `json:"reads"`
-		Share   float64 `json:"percent_of_statements"`
-	}
-	waiter struct {
-		Name   string  `json:"name"`
-		Waited float64 `json:"waited_ms"`
-	}
-	route struct {
-		Name       string  `json:"name"`
-		Leases     int64   `json:"leases"`
-		Checkouts  int64   `json:"checkouts"`
-		Statements int64   `json:"statements"`
-		CacheHits  int64   `json:"cache_hits"`
-		Errors     int64   `json:"errors"`
-		Wait       float64 `json:"wait_ms"`
-		InDatabase float64 `json:"database_ms"`
-		Held       float64 `json:"held_ms"`
-	}
-)
-
-func millis(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
 
 func (h *Handler) observe(_ context.Context, e lease.Event) {
 	h.mu.Lock()
@@ -158,6 +102,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+// snapshot returns nil if the handler has no DB.
 func (h *Handler) snapshot() *view {
 	h.mu.Lock()
 	db, routes := h.db, make([]route, 0, len(h.routes))
@@ -168,22 +113,5 @@ func (h *Handler) snapshot() *view {
 	if db == nil {
 		return nil
 	}
-	slices.SortFunc(routes, func(a, b route) int { return cmp.Or(cmp.Compare(b.Held, a.Held), cmp.Compare(a.Name, b.Name)) })
-	s := db.LeaseStats()
-	v := &view{
-		Backend: db.Info().Backend, Size: s.Size, Open: s.Open, InUse: s.InUse, Waiting: s.Waiting, Checkouts: s.Checkouts,
-		Timeouts: s.Timeouts, Shed: s.Shed, Busy: s.Busy, Statements: s.Statements, CacheHits: s.CacheHits,
-		HitRate: 100 * float64(s.CacheHits) / float64(max(s.CacheHits+s.Statements, 1)),
-		Holders: []holder{}, Waiters: []waiter{}, Routes: routes,
-	}
-	for _, x := range db.Holders() {
-		v.Holders = append(v.Holders, holder{x.Name, millis(x.Held), millis(x.Idle), x.InTx, x.LastSQL, x.Pinned})
-	}
-	for _, x := range db.Replicas() {
-		v.Replicas = append(v.Replicas, replica{x.Name, x.Problem, millis(x.Lag), x.InUse, x.Reads, 100 * float64(x.Reads) / float64(max(s.Statements, 1))})
-	}
-	for _, x := range db.Waiters() {
-		v.Waiters = append(v.Waiters, waiter{x.Name, millis(x.Waited)})
-	}
-	return v
+	return newView(db, routes)
 }
