@@ -1,17 +1,16 @@
 package main
 
 import (
-	"context"
+	"cmp"
 	"database/sql"
 	_ "embed"
 	"errors"
 	"fmt"
 	"html/template"
 	"log/slog"
+	"math"
 	"net/http"
 	"strconv"
-	"strings"
-	"unicode/utf8"
 
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/lease"
@@ -21,12 +20,27 @@ import (
 //go:embed pages.html
 var pages string
 
+const postsPerPage, commentsPerPage = 50, 20
+
 type post struct {
 	ID          int64
 	AuthorID    int64 `db:"author_id"`
 	Title, Body string
 	Author      string
-	Comments    []string
+}
+
+type comment struct {
+	ID   int64
+	Body string
+}
+
+// page is what a template is given.
+type page struct {
+	Title    string
+	Posts    []post
+	Comments []comment
+	More     int64 // the last ID shown, if there is another page
+	Form     form
 }
 
 type blog struct {
@@ -41,7 +55,8 @@ func routes(db *lease.DB, notify *jobs.Kind[int64]) *http.ServeMux {
 	mux.Handle("GET /{$}", http.RedirectHandler("/posts", http.StatusFound))
 	mux.Handle("GET /posts", handler(b.list))
 	mux.Handle("GET /posts/{id}", handler(b.show))
-	mux.Handle("POST /posts/{id}/comments", http.NewCrossOriginProtection().Handler(handler(b.comment)))
+	mux.Handle("POST /posts", b.submit(b.addPost))
+	mux.Handle("POST /posts/{id}/comments", b.submit(b.addComment))
 	mux.HandleFunc("GET /up", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	return mux
 }
@@ -63,16 +78,21 @@ func (h handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 func (b *blog) list(w http.ResponseWriter, r *http.Request) error {
-	var posts []post
-	if err := b.db.SelectContext(r.Context(), &posts, "SELECT * FROM posts ORDER BY id LIMIT 50"); err != nil {
+	after, _ := strconv.ParseInt(r.FormValue("after"), 10, 64) // 0 on the first page
+	page := page{Title: "Blog", Form: newForm("/posts")}
+	const query = "SELECT * FROM posts WHERE id > $1 ORDER BY id LIMIT $2"
+	if err := b.db.SelectContext(r.Context(), &page.Posts, query, after, postsPerPage+1); err != nil {
 		return err
 	}
-	for i := range posts {
-		if err := b.findAuthor(r, &posts[i]); err != nil { // each author is read once; repeats come from the cache
+	if len(page.Posts) > postsPerPage { // the extra row shows that there is another page
+		page.Posts, page.More = page.Posts[:postsPerPage], page.Posts[postsPerPage-1].ID
+	}
+	for i := range page.Posts {
+		if err := b.findAuthor(r, &page.Posts[i]); err != nil { // each author is read once; repeats come from the cache
 			return err
 		}
 	}
-	return b.pages.ExecuteTemplate(w, "list", posts)
+	return b.pages.ExecuteTemplate(w, "list", page)
 }
 
 func (b *blog) show(w http.ResponseWriter, r *http.Request) error {
@@ -83,38 +103,36 @@ func (b *blog) show(w http.ResponseWriter, r *http.Request) error {
 	if err := b.findAuthor(r, &p); err != nil {
 		return err
 	}
-	const latest = "SELECT body FROM comments WHERE post_id = $1 ORDER BY id DESC LIMIT 20"
-	if err := b.db.SelectContext(r.Context(), &p.Comments, latest, p.ID); err != nil {
+	before, _ := strconv.ParseInt(r.FormValue("before"), 10, 64)
+	page := page{Title: p.Title, Posts: []post{p}, Form: newForm(fmt.Sprint("/posts/", p.ID, "/comments"))}
+	const query = "SELECT id, body FROM comments WHERE post_id = $1 AND id < $2 ORDER BY id DESC LIMIT $3"
+	if err := b.db.SelectContext(r.Context(), &page.Comments, query, p.ID, cmp.Or(before, math.MaxInt64), commentsPerPage+1); err != nil {
 		return err
 	}
-	return b.pages.ExecuteTemplate(w, "post", p)
+	if len(page.Comments) > commentsPerPage {
+		page.Comments, page.More = page.Comments[:commentsPerPage], page.Comments[commentsPerPage-1].ID
+	}
+	return b.pages.ExecuteTemplate(w, "post", page)
 }
 
-func (b *blog) comment(w http.ResponseWriter, r *http.Request) error {
-	// The form is read before the first query, so that a slow client holds no connection.
-	r.Body = http.MaxBytesReader(w, r.Body, 64<<10)
-	body := strings.TrimSpace(strings.ReplaceAll(r.PostFormValue("body"), "\r\n", "\n")) // as maxlength counts
-	if body == "" || utf8.RuneCountInString(body) > 2000 || !utf8.ValidString(body) || strings.ContainsRune(body, 0) {
-		http.Error(w, "A comment is 1 to 2,000 characters of text.", http.StatusBadRequest)
-		return nil
-	}
+// addPost and addComment run in a transaction, and return the ID of the post to show next.
+func (b *blog) addPost(r *http.Request, f form) (id int64, err error) {
+	const insert = "INSERT INTO posts (author_id, title, body) SELECT min(id), $1, $2 FROM authors RETURNING id"
+	err = b.db.GetContext(r.Context(), &id, insert, f.Title, f.Body)
+	return id, err
+}
+
+func (b *blog) addComment(r *http.Request, f form) (int64, error) {
 	p, err := b.findPost(r)
 	if err != nil {
-		return err
+		return 0, err
 	}
-	err = b.db.InTx(r.Context(), nil, func(ctx context.Context) error { // both the comment and its job, or neither
-		var id int64
-		const insert = "INSERT INTO comments (post_id, body) VALUES ($1, $2) RETURNING id"
-		if err := b.db.GetContext(ctx, &id, insert, p.ID, body); err != nil {
-			return err
-		}
-		return b.notify.Enqueue(ctx, id)
-	})
-	if err != nil {
-		return err
+	var id int64
+	const insert = "INSERT INTO comments (post_id, body) VALUES ($1, $2) RETURNING id"
+	if err := b.db.GetContext(r.Context(), &id, insert, p.ID, f.Body); err != nil {
+		return 0, err
 	}
-	http.Redirect(w, r, fmt.Sprint("/posts/", p.ID), http.StatusSeeOther)
-	return nil
+	return p.ID, b.notify.Enqueue(r.Context(), id) // both the comment and its job are saved, or neither
 }
 
 func (b *blog) findPost(r *http.Request) (p post, err error) {

@@ -11,7 +11,8 @@ const schema = `
 CREATE TABLE IF NOT EXISTS authors (id %[1]s, name TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS posts (id %[1]s, author_id BIGINT NOT NULL REFERENCES authors, title TEXT NOT NULL, body TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS comments (id %[1]s, post_id BIGINT NOT NULL REFERENCES posts, body TEXT NOT NULL);
-CREATE INDEX IF NOT EXISTS comments_by_post ON comments (post_id, id)`
+CREATE INDEX IF NOT EXISTS comments_by_post ON comments (post_id, id);
+CREATE TABLE IF NOT EXISTS submissions (digest TEXT PRIMARY KEY, post_id BIGINT)`
 
 const seed = `
 INSERT INTO authors (name) VALUES ('Editor'), ('Guest writer');
