@@ -10,6 +10,7 @@ import (
 const (
 	tolerance = 0.05 // how far below the best throughput is as good
 	noisy     = 0.10 // a spread at which the tolerance means little
+	plain     = 0.50 // how far below the best throughput is worse, whatever the spread
 )
 
 // advise fills in the recommendation and the notes.
@@ -70,11 +71,12 @@ func (s *sweep) noteCurve(r *Report, at int, best Result) {
 		smaller := r.Results[at-1]
 		gap := 1 - ratio(smaller.RPS, best.RPS)
 		if spread = max(spread, smaller.Spread); gap > tolerance {
-			unsure = gap < spread
+			unsure = gap < min(spread, plain)
 		}
 	}
 	for _, other := range r.Results {
-		unsure = unsure || max(chosen.Spread, best.Spread) > noisy && other.Size != best.Size && 1-ratio(other.RPS, best.RPS) < spread
+		unsure = unsure || max(chosen.Spread, best.Spread) > noisy && other.Size != best.Size &&
+			1-ratio(other.RPS, best.RPS) < min(spread, plain)
 	}
 	if unsure {
 		r.note("Noise hides the difference between sizes: rounds differed by %.0f%%. Measure for longer, or on a "+

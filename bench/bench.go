@@ -20,9 +20,10 @@ import (
 // sweep is one call of Sweep.
 type sweep struct {
 	Config
-	backend string
-	limit   int   // of connections at the server; 0 if there is none
-	skipped []int // sizes above the limit
+	backend  string
+	inEffect pool.Config // with the pool's defaults filled in
+	limit    int         // of connections at the server; 0 if there is none
+	skipped  []int       // sizes above the limit
 }
 
 // Sweep measures each size and recommends one. It fails if the workload's first request does.
@@ -33,7 +34,7 @@ func Sweep(ctx context.Context, cfg Config) (*Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &sweep{Config: cfg}
+	s, start := &sweep{Config: cfg}, time.Now()
 	if err := s.survey(ctx); err != nil {
 		return nil, err
 	}
@@ -47,7 +48,7 @@ func Sweep(ctx context.Context, cfg Config) (*Report, error) {
 		}
 		s.Progress(step+1, total)
 	}
-	report := &Report{Backend: s.backend, Clients: s.Clients, Rate: s.Rate, Interrupted: ctx.Err() != nil}
+	report := &Report{Backend: s.backend, Clients: s.Clients, Rate: s.Rate, Interrupted: ctx.Err() != nil, Settings: s.settings(start)}
 	for i := range tallies {
 		if len(tallies[i].rates) > 0 {
 			report.Results = append(report.Results, tallies[i].result(s.Sizes[i]))
@@ -65,7 +66,7 @@ func (s *sweep) survey(ctx context.Context) error {
 	}
 	defer db.Close()
 	info := db.Info()
-	s.backend = info.Backend
+	s.backend, s.inEffect = info.Backend, info.Config
 	if s.Workload.adjust != nil {
 		if err := s.Workload.adjust(info, &s.Pool); err != nil {
 			return err
@@ -118,6 +119,7 @@ func (s *sweep) measure(ctx context.Context, size int, t *tally) (err error) {
 
 // Workload is what one request does. Make one with [BuiltIn], [Script], [Func] or [Handler].
 type Workload struct {
+	about string // for the report
 	// adjust may refuse the workload, or change how its pools are opened.
 	adjust func(pool.Info, *pool.Config) error
 	start  func(context.Context, *lease.DB) (running, error)

@@ -195,7 +195,7 @@ func TestAdvice(t *testing.T) {
 		{func(r []Result) { r[3].RPS = 200 }, 0, 8, "had not flattened"},
 		{func(r []Result) { r[1].RPS, r[1].Spread = 93, 0.09 }, 0, 4, "Noise hides"},
 		{func(r []Result) { r[2].Spread = 0.3 }, 0, 2, "Noise hides"},
-		{func(r []Result) { r[2].RPS, r[2].Spread = 400, 0.3 }, 0, 4, `^\[\]$`},
+		{func(r []Result) { r[2].RPS, r[2].Spread = 400, 0.9 }, 0, 4, `^\[\]$`},
 		{func(r []Result) { r[3].WriteWait = 0.8 }, 0, 2, "write lock is the limit"},
 		{func(r []Result) { r[0].Busy = 3 }, 0, 2, "write lock is the limit"},
 		{func(r []Result) { r[1].Idle, r[1].Hold = 0.9, 5 }, 0, 2, "ReclaimIdle"},

@@ -5,6 +5,7 @@ import (
 	"html/template"
 	"io"
 	"math"
+	"slices"
 	"strconv"
 )
 
@@ -13,6 +14,9 @@ var page string
 
 // The area of a plot that holds its points, in the units of the page's SVG.
 const plotLeft, plotRight, plotTop, plotBottom = 90.0, 610.0, 50.0, 250.0
+
+// maxLabels is how many labels of four digits fit side by side under a plot.
+const maxLabels = 11
 
 // plot is a line chart with the sizes evenly spaced along it.
 type plot struct {
@@ -66,9 +70,14 @@ func (r *Report) plot(title string, lines ...line) plot {
 		value := float64(i) * step
 		p.Ticks = append(p.Ticks, mark{height(value), strconv.FormatFloat(value, 'f', -1, 32)})
 	}
+	// Where there is no room to label every size, the recommended one is among those labelled.
+	stride := (len(r.Results) + maxLabels - 1) / maxLabels
+	chosen := max(slices.IndexFunc(r.Results, func(result Result) bool { return result.Size == r.Recommended }), 0)
 	for i, result := range r.Results {
 		x := math.Round(plotLeft + (float64(i)+0.5)/float64(len(r.Results))*(plotRight-plotLeft))
-		p.Sizes = append(p.Sizes, mark{x, strconv.Itoa(result.Size)})
+		if (i-chosen)%stride == 0 {
+			p.Sizes = append(p.Sizes, mark{x, strconv.Itoa(result.Size)})
+		}
 		if result.Size == r.Recommended {
 			p.Chosen = x
 		}

@@ -18,6 +18,8 @@ type Report struct {
 	Clients     int      `json:"clients"`
 	Rate        float64  `json:"rate"` // 0 for a closed loop
 	Interrupted bool     `json:"interrupted"`
+	Settings    []string `json:"settings"`          // of the sweep and its pools, each as "name: value", with no password
+	Command     string   `json:"command,omitempty"` // that ran the sweep, if the caller fills it in
 }
 
 // Result holds the figures for one size, over all its rounds. Times are in milliseconds, and shares run from 0 to 1.

@@ -31,6 +31,7 @@ var errUndo = errors.New("undo")
 // the script's own transaction boundaries are left out.
 func Script(text string, allowWrites bool, think time.Duration) Workload {
 	return Workload{
+		about: fmt.Sprintf("a script of %d bytes, think %v, writes allowed: %t", len(text), think, allowWrites),
 		adjust: func(info pool.Info, cfg *pool.Config) error {
 			if !allowWrites && info.Backend == dburl.SQLite {
 				cfg.OnConnect = append(slices.Clip(cfg.OnConnect), "PRAGMA query_only = on")

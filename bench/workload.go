@@ -30,6 +30,7 @@ const (
 // It uses a table of its own, named dblease_bench_ and a random suffix, and drops it.
 func BuiltIn(writes float64, think time.Duration) Workload {
 	return Workload{
+		about: fmt.Sprintf("built in, writes %g, think %v", writes, think),
 		adjust: func(pool.Info, *pool.Config) error {
 			return cmp.Or(within("writes", writes, 0, 1), within("think", think, 0, maxThink))
 		},

@@ -14,6 +14,8 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"al.essio.dev/pkg/shellescape"
+	"github.com/alecthomas/kong"
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 	"golang.org/x/text/encoding"
@@ -22,6 +24,7 @@ import (
 
 	"github.com/dblease/dblease"
 	"github.com/dblease/dblease/bench"
+	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/pool"
 )
@@ -51,7 +54,7 @@ func (benchCommand) Help() string {
 }
 
 // Run is called by kong.
-func (b *benchCommand) Run(ctx context.Context, out io.Writer) error {
+func (b *benchCommand) Run(ctx context.Context, out io.Writer, command *kong.Context) error {
 	cfg, err := b.sweepConfig()
 	if err != nil {
 		return err
@@ -91,9 +94,11 @@ func (b *benchCommand) Run(ctx context.Context, out io.Writer) error {
 		return fmt.Errorf("%w; with no --url or DATABASE_URL, the database is an empty temporary one", err)
 	case report == nil:
 		return err
-	case b.JSON:
+	}
+	report.Command = commandLine(command.Args)
+	if b.JSON {
 		err = cmp.Or(json.NewEncoder(out).Encode(report), err)
-	default:
+	} else {
 		err = cmp.Or(printReport(out, report), err)
 	}
 	if page == nil {
@@ -103,6 +108,23 @@ func (b *benchCommand) Run(ctx context.Context, out io.Writer) error {
 		return err
 	}
 	return cmp.Or(os.Rename(page.Name(), b.HTML), err)
+}
+
+// commandLine returns the command as one would type it, with passwords hidden.
+func commandLine(args []string) string {
+	words := []string{"dblease"}
+	for _, arg := range args {
+		words = append(words, redactArg(arg))
+	}
+	return shellescape.QuoteCommand(words)
+}
+
+// redactArg keeps the flag of --flag=value out of Redact, which would take the scheme after it for a user's name.
+func redactArg(arg string) string {
+	if flag, value, ok := strings.Cut(arg, "="); ok && strings.HasPrefix(arg, "-") {
+		return flag + "=" + dburl.Redact(value)
+	}
+	return dburl.Redact(arg)
 }
 
 func (b *benchCommand) sweepConfig() (cfg bench.Config, err error) {

@@ -95,6 +95,22 @@ func TestBenchOutputs(t *testing.T) {
 	}
 }
 
+func TestTheReportRecordsItsCommandAndSettingsButNoPassword(t *testing.T) {
+	t.Parallel()
+	url, page := testdb.With(testdb.Postgres.URL(t), "sslpassword=hunter2"), filepath.Join(t.TempDir(), "my report.html")
+	for _, flag := range [][]string{{"--url=" + url}, {"--url", url}} {
+		words := []string{"DATABASE_POOL_TIMEOUT_MS=7000", "bench", "--sizes=1", "--duration=30ms", "--think=1ms", "--json", "--html", page}
+		text := start(t, append(words, flag...)...).wait(t, 0)
+		var report struct{ Command string }
+		require.NoError(t, json.Unmarshal([]byte(text), &report))
+		require.Regexp(t, `^dblease bench --sizes=1 .* '/.*/my report.html' .*--url.*postgres.*sslpassword=xxxxx'$`, report.Command)
+		html, err := os.ReadFile(page)
+		require.NoError(t, err)
+		require.Regexp(t, "(?s)dblease bench --sizes=1.*think 1ms.*clients 64.*each for 30ms.*Timeout 7s", string(html))
+		require.NotContains(t, text+string(html), "hunter2")
+	}
+}
+
 func TestCtrlCPrintsWhatItHasAndDropsTheTable(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
 		url := b.URL(t)
