@@ -3,8 +3,10 @@ package clients
 import (
 	"context"
 	"io"
+	"log"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"testing"
 	"time"
 
@@ -19,7 +21,13 @@ import (
 	"github.com/dblease/dblease/reqcache"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	if lockFile := os.Getenv(lockVariable); lockFile == "" {
+		goleak.VerifyTestMain(m)
+	} else if err := migrateUp(lockFile); err != nil {
+		log.Fatal(err)
+	}
+}
 
 // openEmpty returns a pool of one, on which a client that needs a second connection would time out. The test fails
 // unless it ends with nothing in use.

@@ -67,14 +67,20 @@ func TestMaxConnectionsReached(t *testing.T) {
 	testdb.Until(t, "the pool recovers", func() bool { return f.Ping() == nil })
 }
 
-func TestAWrongPasswordIsNotRetryable(t *testing.T) {
-	t.Parallel()
+// withPassword starts a server at which the role app needs the password hunter2.
+func withPassword(t *testing.T) *testdb.Server {
 	server := testdb.Own(t)
 	testdb.Admin(t, server.URL(), "CREATE ROLE app SUPERUSER LOGIN PASSWORD 'hunter2'")
 	server.Stop(syscall.SIGINT)
 	rules := "host all app 127.0.0.1/32 scram-sha-256\nhost all postgres 127.0.0.1/32 trust\n"
 	require.NoError(t, os.WriteFile(filepath.Join(server.Data(), "pg_hba.conf"), []byte(rules), 0o600))
 	require.NoError(t, server.Start())
+	return server
+}
+
+func TestAWrongPasswordIsNotRetryable(t *testing.T) {
+	t.Parallel()
+	server := withPassword(t)
 	url := strings.Replace(server.URL(), "postgres@", "app:hunter2@", 1)
 	f, a := open(t, pool.Config{URL: url}), connect(t, server.URL())
 	a.exec("ALTER ROLE app PASSWORD 'other'")
