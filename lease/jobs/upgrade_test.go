@@ -19,9 +19,9 @@ import (
 	"github.com/dblease/dblease/pool"
 )
 
-func connect(t *testing.T, cfg pool.Config) *lease.DB {
+func connect(t *testing.T, cfg pool.Config, opts ...lease.Option) *lease.DB {
 	cfg.BusyTimeout = time.Minute
-	db, err := dblease.Open(t.Context(), cfg)
+	db, err := dblease.Open(t.Context(), cfg, opts...)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, db.Close()) })
 	return db
