@@ -43,8 +43,8 @@ func (k *Kind[T]) Every(interval time.Duration, args T) {
 // day of the week. A nil zone means UTC. All processes on a database queue together add one job for each time. None is added
 // at start-up, for a time at which no runner ran, or while an earlier one still waits for its first run.
 //
-// A time that is skipped when the clocks go forward runs just after the change. One that comes twice when they go back runs
-// once, unless the hour field starts with *.
+// A time that is skipped when the clocks go forward runs later by as much as they moved, so 2:30 becomes 3:30. One that comes
+// twice when they go back runs once, unless the hour field starts with *.
 func (k *Kind[T]) Cron(spec string, zone *time.Location, args T) error {
 	zone = cmp.Or(zone, time.UTC)
 	c, err := parseCalendar(spec, zone)
@@ -103,15 +103,34 @@ func parseCalendar(spec string, zone *time.Location) (*calendar, error) {
 	return c, nil
 }
 
-// after returns the first of the times that is later than t.
-func (c *calendar) after(t time.Time) time.Time {
+// after returns the first of the times that is later than t, or zero if there is none. The parser sees only readings of the
+// zone's clock, written as UTC, because it loses times where a clock changes at midnight or by other than an hour.
+func (c *calendar) after(t time.Time) (first time.Time) {
+	const day = 24 * time.Hour
+	offset := func(at time.Time) time.Duration {
+		_, seconds := at.In(c.zone).Zone()
+		return time.Duration(seconds) * time.Second
+	}
+	offer := func(at time.Time) {
+		if at.After(t) && (first.IsZero() || at.Before(first)) {
+			first = at
+		}
+	}
+	// Near a change of the clocks, a later reading may be an earlier time.
+	reading := t.UTC().Add(min(offset(t.Add(-day)), offset(t.Add(day))))
 	for {
-		t = c.times.Next(t.In(c.zone))
-		change, _ := t.ZoneBounds()
-		_, offset := t.Zone()
-		_, before := change.Add(-time.Second).Zone()
-		if c.hourly || change.IsZero() || t.Sub(change) >= time.Duration(before-offset)*time.Second {
-			return t
+		reading = c.times.Next(reading)
+		was, will := offset(reading.Add(-day)), offset(reading.Add(day))
+		if reading.IsZero() || !first.IsZero() && reading.Add(-max(was, will)).After(first) {
+			return first
+		}
+		byOld, byNew := reading.Add(-was), reading.Add(-will)
+		shownBefore, shownAfter := offset(byOld) == was, offset(byNew) == will
+		if shownBefore || !shownAfter { // a reading that is skipped goes by the old offset
+			offer(byOld)
+		}
+		if shownAfter && (!shownBefore || c.hourly) {
+			offer(byNew)
 		}
 	}
 }

@@ -6,26 +6,40 @@ import (
 	"time"
 	_ "time/tzdata"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
 func TestCronTimes(t *testing.T) {
-	zone, err := time.LoadLocation("America/New_York")
-	require.NoError(t, err)
-	for _, c := range [][]string{ // the spec, a start, and the times after it
-		{"30 2 * * *", "2026-03-07 12:00 EST", "2026-03-08 03:30 EDT", "2026-03-09 02:30 EDT"},
-		{"30 1 * * *", "2026-10-31 12:00 EDT", "2026-11-01 01:30 EDT", "2026-11-02 01:30 EST"},
-		{"30 * * * *", "2026-11-01 00:45 EDT", "2026-11-01 01:30 EDT", "2026-11-01 01:30 EST", "2026-11-01 02:30 EST"},
-		{"0 0 3 * MON", "2026-06-01 12:00 EDT", "2026-06-03 00:00 EDT", "2026-06-08 00:00 EDT"},
+	const newYork, santiago, lordHowe = "America/New_York", "America/Santiago", "Australia/Lord_Howe"
+	for _, c := range [][]string{ // the zone, the spec, a start, and the times after it
+		{newYork, "30 2 * * *", "2026-03-07 12:00 -0500", "2026-03-08 03:30 -0400", "2026-03-09 02:30 -0400"},
+		{newYork, "30 2 * * *", "2026-03-08 03:10 -0400", "2026-03-08 03:30 -0400"},
+		{newYork, "15,45 2 * * *", "2026-03-07 12:00 -0500", "2026-03-08 03:15 -0400", "2026-03-08 03:45 -0400", "2026-03-09 02:15 -0400"},
+		{newYork, "15,45 2,3 * * *", "2026-03-07 12:00 -0500", "2026-03-08 03:15 -0400", "2026-03-08 03:45 -0400", "2026-03-09 02:15 -0400"},
+		{newYork, "30 1 * * *", "2026-10-31 12:00 -0400", "2026-11-01 01:30 -0400", "2026-11-02 01:30 -0500"},
+		{newYork, "30 1 * * *", "2026-11-01 01:10 -0500", "2026-11-02 01:30 -0500"},
+		{newYork, "30 * * * *", "2026-11-01 00:45 -0400", "2026-11-01 01:30 -0400", "2026-11-01 01:30 -0500", "2026-11-01 02:30 -0500"},
+		{newYork, "15,45 * * * *", "2026-11-01 01:20 -0400", "2026-11-01 01:45 -0400", "2026-11-01 01:15 -0500", "2026-11-01 01:45 -0500"},
+		{newYork, "0 0 3 * MON", "2026-06-01 12:00 -0400", "2026-06-03 00:00 -0400", "2026-06-08 00:00 -0400"},
+		{newYork, "0 0 29 2 *", "2096-03-01 00:00 -0500", "2104-02-29 00:00 -0500"},
+		// These clocks skip midnight.
+		{santiago, "0 0 * * *", "2024-09-07 12:00 -0400", "2024-09-08 01:00 -0300", "2024-09-09 00:00 -0300"},
+		// These move by half an hour.
+		{lordHowe, "0 9 * * *", "2024-04-06 12:00 +1100", "2024-04-07 09:00 +1030"},
+		{lordHowe, "0 9 * * *", "2024-10-05 12:00 +1030", "2024-10-06 09:00 +1100"},
+		{lordHowe, "45 1 * * *", "2024-10-05 12:00 +1030", "2024-10-06 01:45 +1030", "2024-10-07 01:45 +1100"},
 	} {
-		const layout = "2006-01-02 15:04 MST"
-		times, err := parseCalendar(c[0], zone)
+		const layout = "2006-01-02 15:04 -0700"
+		zone, err := time.LoadLocation(c[0])
 		require.NoError(t, err)
-		at, err := time.ParseInLocation(layout, c[1], zone)
+		times, err := parseCalendar(c[1], zone)
 		require.NoError(t, err)
-		for _, want := range c[2:] {
+		at, err := time.Parse(layout, c[2])
+		require.NoError(t, err)
+		for _, want := range c[3:] {
 			at = times.after(at)
-			require.Equal(t, want, at.Format(layout), c[0])
+			assert.Equal(t, want, at.In(zone).Format(layout), c[:3])
 		}
 	}
 	kind := echo(inMemory(t).runner(Config{}), "a", nil)
