@@ -74,7 +74,9 @@ func millis(d time.Duration) int64 {
 func (q *databaseQueue) own(ctx context.Context, send func(context.Context) error) error {
 	return q.db.Run(&scoping.Own{Context: ctx}, ownName, func(ctx context.Context) error {
 		if ctx = (&scoping.Own{Context: ctx, Settings: q.planner}); q.strict {
-			return q.db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, send)
+			return q.db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, func(ctx context.Context) error {
+				return send(&scoping.Own{Context: ctx, Settings: q.planner}) // a statement's settings must be its transaction's
+			})
 		}
 		return send(ctx)
 	})

@@ -149,3 +149,19 @@ func TestFormat2StillOpens(t *testing.T) {
 		require.Empty(t, ran)
 	})
 }
+
+// alwaysSet gives every statement a setting, also when its context has no tenant.
+func alwaysSet() lease.Option {
+	return lease.WithSettings(func(ctx context.Context) (map[string]string, error) {
+		return map[string]string{"app.tenant": tenantOf(ctx)}, nil
+	})
+}
+
+func TestARunnerWorksWithSettingsUnderASerializableDefault(t *testing.T) {
+	t.Parallel()
+	f := open(t, pool.Config{URL: testdb.Postgres.URL(t), OnConnect: []string{"SET default_transaction_isolation = serializable"}}, alwaysSet())
+	require.NoError(t, echo(f.runner(Config{}), "a", nil).Enqueue(t.Context(), ""))
+	jobs, err := f.queue.claim(t.Context(), claimant{"me", time.Hour}, wanted{room: map[string]int{"a": 1}}, 1)
+	require.NoError(t, err)
+	require.Len(t, jobs, 1)
+}
