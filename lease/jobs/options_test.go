@@ -104,6 +104,23 @@ func TestTimeoutPermanentAndSnooze(t *testing.T) {
 	})
 }
 
+func TestASnoozedJobGoesBehindThoseThatWait(t *testing.T) {
+	eachQueue(t, func(t *testing.T, f *fixture) {
+		var awaited atomic.Bool
+		r := f.runner(Config{})
+		kind := Register(r, "a", func(_ context.Context, waits bool) error {
+			if waits && !awaited.Load() {
+				return Snooze(0)
+			}
+			awaited.Store(true)
+			return nil
+		})
+		require.NoError(t, kind.EnqueueMany(t.Context(), []bool{true, true, false}))
+		f.start(r)
+		f.awaitCounts()
+	})
+}
+
 func TestEnqueueManyAddsAllOrNothing(t *testing.T) {
 	eachQueue(t, func(t *testing.T, f *fixture) {
 		kind := echo(f.runner(Config{}), "a", nil)

@@ -21,6 +21,7 @@ type processQueue struct {
 
 	mu       sync.Mutex // guards the fields below, and the entries
 	lastID   int64
+	lastTurn int64
 	pending  []*entry       // by rising ID, which is the order of arrival
 	promised int            // places kept for jobs whose transactions are still open
 	open     map[string]int // the unique keys of those transactions; a job that holds one does not start
@@ -33,6 +34,7 @@ type entry struct {
 	claimed
 	due      time.Time
 	priority int
+	turn     int64  // its place among jobs of its priority
 	key      string // until it first starts
 }
 
@@ -72,8 +74,9 @@ func (q *processQueue) add(ctx context.Context, db *lease.DB, b batch) error {
 		}
 		for _, args := range b.args {
 			q.lastID++
+			q.lastTurn++
 			job := Job{ID: q.lastID, Kind: b.kind, Args: args, MaxAttempts: b.attempts}
-			q.pending = append(q.pending, &entry{claimed{job, b.carried}, due, b.priority, b.key})
+			q.pending = append(q.pending, &entry{claimed{job, b.carried}, due, b.priority, q.lastTurn, b.key})
 		}
 	}
 	var rolledBack atomic.Bool
@@ -145,7 +148,7 @@ func (q *processQueue) claim(ctx context.Context, by claimant, w wanted, n int, 
 	defer q.mu.Unlock()
 	now, taken := time.Now(), map[string]int{}
 	due := slices.DeleteFunc(slices.Clone(q.pending), func(e *entry) bool { return e.due.After(now) || !q.offersLocked(e, w) })
-	slices.SortStableFunc(due, func(a, b *entry) int { return cmp.Compare(b.priority, a.priority) })
+	slices.SortFunc(due, func(a, b *entry) int { return cmp.Or(cmp.Compare(b.priority, a.priority), cmp.Compare(a.turn, b.turn)) })
 	for _, e := range due {
 		if len(jobs) < n && taken[e.Kind] < w.room[e.Kind] {
 			taken[e.Kind]++
@@ -178,6 +181,10 @@ func (q *processQueue) release(_ context.Context, _ claimant, id int64, v verdic
 	delete(q.running, id)
 	if e.due, e.Error = time.Now().Add(v.delay), cmp.Or(v.text, e.Error); !v.ran {
 		e.Attempts--
+	}
+	if v.snoozed { // it may do so without end, and must not keep later jobs from running
+		q.lastTurn++
+		e.turn = q.lastTurn
 	}
 	if v.failed {
 		q.failed = insert(q.failed, e)
