@@ -121,6 +121,20 @@ func TestASnoozedJobGoesBehindThoseThatWait(t *testing.T) {
 	})
 }
 
+func TestARetriedJobHasWaitedOnlySinceItsRetry(t *testing.T) {
+	f := inMemory(t)
+	r := f.runner(Config{})
+	require.NoError(t, Register(r, "a", func(context.Context, int) error { return Permanent(errExited) }).Enqueue(t.Context(), 0))
+	stop := f.start(r)
+	id := f.awaitFailed(1)[0].ID
+	stop()
+	retried := time.Now()
+	require.NoError(t, f.queue.Retry(t.Context(), id))
+	counts, err := f.queue.Counts(t.Context())
+	require.NoError(t, err)
+	require.LessOrEqual(t, counts[0].OldestDue, time.Since(retried))
+}
+
 func TestEnqueueManyAddsAllOrNothing(t *testing.T) {
 	eachQueue(t, func(t *testing.T, f *fixture) {
 		kind := echo(f.runner(Config{}), "a", nil)

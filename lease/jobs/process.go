@@ -247,7 +247,7 @@ func (q *processQueue) Retry(_ context.Context, id int64) error {
 	}
 	e, err := q.takeFailedLocked(id)
 	if err == nil {
-		e.Attempts, q.pending = 0, insert(q.pending, e)
+		e.Attempts, e.due, q.pending = 0, time.Now(), insert(q.pending, e)
 	}
 	return err
 }
