@@ -76,7 +76,7 @@ type tables struct {
 
 // migrate brings the tables to the current format. Processes take turns at it.
 func migrate(ctx context.Context, db *lease.DB) (*tables, error) {
-	const lockNotAvailable, notAllowed = "55P03", "42501"
+	const lockNotAvailable, notAllowed, inTransaction = "55P03", "42501", "25001"
 	t := &tables{db: db, postgres: db.Info().Backend == dburl.Postgres}
 	ctx = lease.Primary(ctx)
 	// A stricter level would hide what the process before has committed.
@@ -91,6 +91,9 @@ func migrate(ctx context.Context, db *lease.DB) (*tables, error) {
 	if dberrors.Code(err) == notAllowed {
 		return nil, fmt.Errorf("dblease: this role may not read, create or upgrade the job tables; run "+
 			"`dblease jobs upgrade` once as a role that owns them: %w", err)
+	} else if dberrors.Code(err) == inTransaction {
+		return nil, fmt.Errorf("dblease: the job tables' indexes cannot be built in a transaction, or with settings from "+
+			"WithSettings; use a context with neither, or run `dblease jobs upgrade` once: %w", err)
 	} else if err != nil {
 		return nil, fmt.Errorf("dblease: cannot use the job tables: %w", err)
 	}

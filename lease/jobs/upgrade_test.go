@@ -165,3 +165,14 @@ func TestARunnerWorksWithSettingsUnderASerializableDefault(t *testing.T) {
 	require.NoError(t, err)
 	require.Len(t, jobs, 1)
 }
+
+func TestAnUpgradeThatSettingsPreventSaysWhatToDo(t *testing.T) {
+	t.Parallel()
+	url := stored(t, testdb.Postgres, 1)
+	db := connect(t, pool.Config{URL: url}, alwaysSet())
+	_, err := NewDatabaseQueue(t.Context(), db)
+	require.ErrorContains(t, err, "dblease jobs upgrade")
+	open(t, pool.Config{URL: url})
+	_, err = NewDatabaseQueue(t.Context(), db)
+	require.NoError(t, err)
+}
