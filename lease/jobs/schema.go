@@ -79,14 +79,10 @@ func migrate(ctx context.Context, db *lease.DB) (*tables, error) {
 	const lockNotAvailable, notAllowed, inTransaction = "55P03", "42501", "25001"
 	t := &tables{db: db, postgres: db.Info().Backend == dburl.Postgres}
 	ctx = lease.Primary(ctx)
-	// A stricter level would hide what the process before has committed.
-	err := db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, t.runScripts)
+	err := t.upgrade(ctx)
 	for dberrors.Code(err) == lockNotAvailable && pause(ctx, time.Second) == nil {
-		db.Logger().Warn("dblease: the upgrade of the job tables waits for a transaction that uses them")
-		err = db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, t.runScripts)
-	}
-	if err == nil && t.postgres {
-		err = t.awaitIndexes(ctx)
+		db.Logger().Warn("dblease: the upgrade of the job tables waits for another transaction to end")
+		err = t.upgrade(ctx)
 	}
 	if dberrors.Code(err) == notAllowed {
 		return nil, fmt.Errorf("dblease: this role may not read, create or upgrade the job tables; run "+
@@ -98,6 +94,15 @@ func migrate(ctx context.Context, db *lease.DB) (*tables, error) {
 		return nil, fmt.Errorf("dblease: cannot use the job tables: %w", err)
 	}
 	return t, nil
+}
+
+// upgrade does what is left to do, so it is safe to repeat.
+func (t *tables) upgrade(ctx context.Context) error {
+	// A stricter level would hide what the process before has committed.
+	if err := t.db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, t.runScripts); err != nil || !t.postgres {
+		return err
+	}
+	return t.awaitIndexes(ctx)
 }
 
 func pause(ctx context.Context, d time.Duration) error {

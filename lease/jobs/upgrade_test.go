@@ -2,6 +2,8 @@ package jobs
 
 import (
 	"context"
+	"database/sql"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -175,4 +177,22 @@ func TestAnUpgradeThatSettingsPreventSaysWhatToDo(t *testing.T) {
 	open(t, pool.Config{URL: url})
 	_, err = NewDatabaseQueue(t.Context(), db)
 	require.NoError(t, err)
+}
+
+func TestAnUpgradeOutlastsALongTransaction(t *testing.T) {
+	t.Parallel()
+	for _, query := range []string{
+		"SELECT count(*) FROM dblease_jobs", // it holds up the new columns
+		"SELECT 1",                          // its snapshot holds up the indexes
+	} {
+		url, log, upgraded := stored(t, testdb.Postgres, 1), &testdb.Log{}, make(chan error, 1)
+		long := connect(t, pool.Config{URL: url}).MustBeginTx(t.Context(), &sql.TxOptions{Isolation: sql.LevelRepeatableRead})
+		long.MustExec(query)
+		db := connect(t, pool.Config{URL: url, OnConnect: []string{"SET lock_timeout = '50ms'"}}, lease.WithLogger(log.Logger()))
+		go func() { _, err := NewDatabaseQueue(t.Context(), db); upgraded <- err }()
+		testdb.Until(t, "the upgrade waits", func() bool {
+			return len(upgraded) > 0 || strings.Contains(log.String(), "waits for another transaction")
+		})
+		require.NoError(t, errors.Join(long.Rollback(), receive(t, upgraded)))
+	}
 }
