@@ -8,6 +8,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/pool"
 )
 
 func TestCronTimes(t *testing.T) {
@@ -60,12 +63,27 @@ func TestCronAddsOneJobForATimeThatARunnerSaw(t *testing.T) {
 			wait, err := f.queue.beat(t.Context(), f.DB, r.schedules[0])
 			require.NoError(t, err)
 			require.LessOrEqual(t, wait, time.Minute)
+			require.True(t, r.schedules[0].coming.After(last), "it has moved on to a later time")
 			if running {
 				require.Equal(t, []Count{{Kind: "a", Due: 1}}, f.counts())
 			} else {
 				require.Empty(t, f.counts())
 			}
 		}
+	})
+}
+
+// Both processes have found the window not yet entered, and the first one's job has started before the second goes on.
+func TestAWindowIsEnteredOnce(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, pool.Config{URL: b.URL(t)})
+		r := f.runner(Config{})
+		require.NoError(t, echo(r, "a", nil).Cron("* * * * *", nil, ""))
+		for _, window := range []int64{120_000, 120_000, 60_000} {
+			require.NoError(t, f.queue.(*databaseQueue).enter(t.Context(), r.schedules[0], window))
+			f.MustExec("UPDATE dblease_jobs SET was_due = due")
+		}
+		require.Equal(t, 1, f.count("dblease_jobs"))
 	})
 }
 
