@@ -157,6 +157,23 @@ func TestEnqueueManyAddsAllOrNothing(t *testing.T) {
 	require.Empty(t, f.counts())
 }
 
+func TestABatchOfSeveralStatementsIsWholeAndInOrder(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, pool.Config{URL: b.URL(t)})
+		kind := echo(f.runner(Config{}), "a", nil)
+		var args []string
+		for _, letter := range "abcdefghij" {
+			args = append(args, strings.Repeat(string(letter), maxArgs-2))
+		}
+		require.NoError(t, kind.EnqueueMany(t.Context(), args))
+		tx := f.MustBegin()
+		require.NoError(t, errors.Join(kind.EnqueueMany(t.Context(), args, In(tx)), tx.Commit()))
+		var letters []string
+		require.NoError(t, f.Select(&letters, "SELECT substr(args, 2, 1) FROM dblease_jobs ORDER BY id"))
+		require.Equal(t, "abcdefghijabcdefghij", strings.Join(letters, ""))
+	})
+}
+
 func TestInFollowsASQLTransaction(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
 		f := open(t, pool.Config{URL: b.URL(t)})
