@@ -181,14 +181,14 @@ func TestAnUpgradeThatSettingsPreventSaysWhatToDo(t *testing.T) {
 
 func TestAnUpgradeOutlastsALongTransaction(t *testing.T) {
 	t.Parallel()
-	for _, query := range []string{
-		"SELECT count(*) FROM dblease_jobs", // it holds up the new columns
-		"SELECT 1",                          // its snapshot holds up the indexes
+	for query, lockTimeout := range map[string]string{
+		"SELECT count(*) FROM dblease_jobs": "0",  // it holds up the new columns, whose wait has a limit of its own
+		"SELECT 1":                          "50", // its snapshot holds up the indexes
 	} {
 		url, log, upgraded := stored(t, testdb.Postgres, 1), &testdb.Log{}, make(chan error, 1)
 		long := connect(t, pool.Config{URL: url}).MustBeginTx(t.Context(), &sql.TxOptions{Isolation: sql.LevelRepeatableRead})
 		long.MustExec(query)
-		db := connect(t, pool.Config{URL: url, OnConnect: []string{"SET lock_timeout = '50ms'"}}, lease.WithLogger(log.Logger()))
+		db := connect(t, pool.Config{URL: url, OnConnect: []string{"SET lock_timeout = " + lockTimeout}}, lease.WithLogger(log.Logger()))
 		go func() { _, err := NewDatabaseQueue(t.Context(), db); upgraded <- err }()
 		testdb.Until(t, "the upgrade waits", func() bool {
 			return len(upgraded) > 0 || strings.Contains(log.String(), "waits for another transaction")
