@@ -215,7 +215,8 @@ func TestAProcessThatStallsInItsBeatStopsNoOther(t *testing.T) {
 // The dispatcher waits for the write lock throughout, so only the clock can move the shutdown on.
 func TestShutdownKeepsTimeAndOutcomesWhileTheQueueIsLocked(t *testing.T) {
 	t.Parallel()
-	f, steps := open(t, pool.Config{URL: testdb.SQLite.URL(t)}), make(chan struct{})
+	url := testdb.SQLite.URL(t)
+	f, steps := open(t, pool.Config{URL: url}), make(chan struct{})
 	r := f.runner(Config{Concurrency: 2, Grace: time.Millisecond})
 	kind := Register(r, "a", func(ctx context.Context, _ int) error {
 		steps <- struct{}{}
@@ -227,7 +228,7 @@ func TestShutdownKeepsTimeAndOutcomesWhileTheQueueIsLocked(t *testing.T) {
 	require.NoError(t, kind.Enqueue(t.Context(), 0))
 	stop := f.start(r)
 	receive(t, steps)
-	tx := f.MustBegin()
+	tx := connect(t, pool.Config{URL: url}).MustBegin() // a writer that waits for its own pool gives up its connection, and is not seen
 	defer func() { _ = tx.Rollback() }()
 	f.queue.changes().fire()
 	testdb.Until(t, "a claim waits", func() bool { return f.waitsWith("UPDATE") })
