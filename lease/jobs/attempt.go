@@ -77,16 +77,20 @@ func (r *Runner) work(ctx context.Context, a *attempt, ended chan<- *attempt) {
 		ended <- a
 	}()
 	a.err = errExited
-	own := ctx // its cause is the runner's doing, and that of the job's own context is the job's
+	timed := ctx // the cause of ctx is the runner's doing, while a timeout is the job's
 	if h.timeout > 0 {
 		var cancel context.CancelFunc
-		own, cancel = context.WithTimeout(own, h.timeout)
+		timed, cancel = context.WithTimeout(ctx, h.timeout)
 		defer cancel()
 	}
+	own := timed
 	if a.Carried != "" {
 		own = setUp.restore(own, a.Carried)
 	}
 	a.err = r.db.Run(own, a.Kind, func(ctx context.Context) error { return h.run(ctx, a.Args) })
+	if forGood, later := wishes(a.err); later != nil && forGood == nil && timed.Err() != nil {
+		a.err = timed.Err() // otherwise a job that always times out could run for ever
+	}
 }
 
 // Permanent marks an error, so that the job which returns it fails at once, with no further attempt. It may be wrapped. A nil

@@ -60,8 +60,8 @@ func (k *Kind[T]) Limit(n int) *Kind[T] {
 	})
 }
 
-// Timeout cancels the context of an attempt after d. The error that the job then returns counts as a failed attempt. Zero, the
-// default, means no timeout.
+// Timeout cancels the context of an attempt after d. Any error that the job then returns counts as a failed attempt, even one
+// from [Snooze]. Zero, the default, means no timeout.
 func (k *Kind[T]) Timeout(d time.Duration) *Kind[T] {
 	return k.adjust(func(h *handler) error {
 		if h.timeout = d; d < 0 {

@@ -104,6 +104,16 @@ func TestTimeoutPermanentAndSnooze(t *testing.T) {
 	})
 }
 
+func TestAJobThatHasTimedOutCannotSnooze(t *testing.T) {
+	eachQueue(t, func(t *testing.T, f *fixture) {
+		r := f.runner(Config{})
+		kind := Register(r, "a", func(ctx context.Context, _ int) error { <-ctx.Done(); return Snooze(0) }).Timeout(time.Millisecond)
+		require.NoError(t, kind.Enqueue(t.Context(), 0, MaxAttempts(2)))
+		f.start(r)
+		require.Equal(t, []Job{{1, "a", "0", 2, 2, "context deadline exceeded"}}, f.awaitFailed(1))
+	})
+}
+
 func TestASnoozedJobGoesBehindThoseThatWait(t *testing.T) {
 	eachQueue(t, func(t *testing.T, f *fixture) {
 		var awaited atomic.Bool
