@@ -121,12 +121,14 @@ func (d jobsDiscard) Run(ctx context.Context, out io.Writer, c *jobsCommand) err
 
 func (c *jobsCommand) change(ctx context.Context, out io.Writer, ids []int64, done string, fn func(jobs.Queue, context.Context, int64) error) error {
 	return c.with(ctx, false, func(q jobs.Queue) error {
+		var failures []error
 		for _, id := range ids {
 			if err := fn(q, ctx, id); err != nil {
-				return fmt.Errorf("%w (job %d)", err, id)
+				failures = append(failures, fmt.Errorf("%w (job %d)", err, id))
+				continue
 			}
 			fmt.Fprintf(out, "Job %d %s.\n", id, done)
 		}
-		return nil
+		return errors.Join(failures...)
 	})
 }
