@@ -109,7 +109,7 @@ func remedy(holders []Holder) string {
 	}
 	switch {
 	case len(pinned) > max(idle, inTx):
-		return "Holders are idle but cannot let go, the first because " + pinned[0] + ". Otherwise end such leases sooner, " +
+		return "Holders are idle but cannot let go, the first because " + pinned[0] + ". End such leases sooner, " +
 			"or raise DATABASE_POOL_SIZE"
 	case idle > 0 && idle >= inTx:
 		return "Holders are idle: call Yield before slow work, or set ReclaimIdle (DATABASE_POOL_RECLAIM_MS); " +

@@ -47,7 +47,7 @@ func (t Totals) ServerTiming() string {
 		t.InDatabase.Seconds()*1000, t.Statements, t.CacheHits, t.Wait.Seconds()*1000)
 }
 
-// Totals returns what the lease in ctx has done, its spares included. With no lease they are zero.
+// Totals returns what the lease in ctx has done, on all the connections that it has used. With no lease they are zero.
 func (db *DB) Totals(ctx context.Context) Totals {
 	l := db.route(ctx).home
 	if l == nil {

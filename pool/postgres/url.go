@@ -67,7 +67,7 @@ func parseURL(given pool.Config) (*pgxpool.Config, pool.Config, error) {
 	}
 	if given.TransactionPooling && len(given.OnConnect) > 0 {
 		return nil, cfg, errors.New("dblease: Config.OnConnect cannot work with TransactionPooling, where " +
-			"connections are shared; use ALTER ROLE … SET, or WithSetup")
+			"connections are shared; use ALTER ROLE … SET, or WithSettings")
 	}
 	given.Shards = 1 // pgxpool's own lock comes next, so more would gain nothing
 	cfg, err = given.Resolve()

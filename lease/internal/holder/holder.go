@@ -27,7 +27,7 @@ var (
 
 	errStateEnded = fmt.Errorf("%w, and the connection state that it had set is gone; use Detach for work that "+
 		"outlives it", dberrors.ErrLeaseEnded)
-	errNoSpare = fmt.Errorf("%w by a transaction or an unread result, and a spare connection would lack its "+
+	errNoSpare = fmt.Errorf("%w by a transaction or an unread result, and a second connection would lack its "+
 		"connection state; finish that first", dberrors.ErrLeaseOccupied)
 )
 
