@@ -38,6 +38,14 @@ func TestFromLibPQ(t *testing.T) {
 			require.EqualValues(t, want, row.Tags)
 		}
 	})
+	t.Run("an argument of another type than its parameter", func(t *testing.T) {
+		var got string
+		require.ErrorContains(t, db.GetContext(ctx, &got, "SELECT $1 || ' days'", 7), "cannot encode the argument")
+		require.NoError(t, db.GetContext(ctx, &got, "SELECT $1::int || ' days'", 7))
+		require.Equal(t, "7 days", got)
+		require.NoError(t, db.GetContext(ctx, &got, "SELECT $1 || ' days'", "8"))
+		require.Equal(t, "8 days", got)
+	})
 	t.Run("pq.CopyIn", func(t *testing.T) {
 		ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
 		defer cancel()
