@@ -66,6 +66,9 @@ func (c *call) send() (_ *values.Result, err error) {
 	if hit := c.recallAgain(); hit != nil { // another goroutine may have made the same read meanwhile
 		return hit, nil
 	}
+	if err := c.stampRead(); err != nil {
+		return nil, err
+	}
 	defer func() { c.record(&c.Result, cmp.Or(err, c.Result.Failure())) }() // also when the user's code panics
 	return &c.Result, c.ran.Run(&c.Call)                                    // what it is, and the run itself
 }
@@ -150,7 +153,7 @@ func (c *call) enter() (h *holder.Holder, err error) {
 	return h, err
 }
 
-// recallAgain looks in the cache once the call has its turn, and otherwise notes the moment before the read.
+// recallAgain looks in the cache once the call has its turn.
 func (c *call) recallAgain() *values.Result {
 	if !c.Keep {
 		return nil
@@ -165,8 +168,18 @@ func (c *call) recallAgain() *values.Result {
 			}
 		}
 	}
-	c.stamp, c.Room = c.home.Stamp(c.Start), c.db.cacheRoom()
 	return c.recall()
+}
+
+// stampRead notes the moment before a read that may be cached. That must come after any wait for a connection, or the
+// writes of a busy pool would outdate the answer before it was read.
+func (c *call) stampRead() error {
+	if !c.Keep {
+		return nil
+	}
+	now, err := c.ran.Await(&c.Call)
+	c.stamp, c.Room = c.home.Stamp(now), c.db.cacheRoom()
+	return err
 }
 
 func (c *call) leave() {

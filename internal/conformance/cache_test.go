@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"database/sql/driver"
+	"errors"
 	"testing"
 	"time"
 
@@ -54,6 +55,27 @@ func TestPromise10RepeatedReadsComeFromTheCache(t *testing.T) {
 		defer held.Release()
 		require.False(t, f.cached(ctx, nameOf, 1) || f.cached(lease.Cached(t.Context()), nameOf, 1))
 		require.True(t, f.cached(lease.Cached(ctx), nameOf, 1))
+	})
+}
+
+func TestPromise10AWriteDuringTheWaitForAConnectionCostsNoHit(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, b, pool.Config{Size: 1})
+		writing, held := f.acquire("writer")
+		defer held.Release()
+		var names [2]string
+		done := make(chan error, 1)
+		go func() {
+			done <- f.Run(lease.Cached(t.Context()), "reader", func(ctx context.Context) error {
+				return errors.Join(f.GetContext(ctx, &names[0], nameOf, 1), f.GetContext(ctx, &names[1], nameOf, 1))
+			})
+		}()
+		f.awaitWaiting(1)
+		f.exec(writing, "UPDATE users SET name = 'new' WHERE id = 1")
+		held.Release()
+		require.NoError(t, <-done)
+		require.Equal(t, [2]string{"new", "new"}, names)
+		require.EqualValues(t, 1, f.LeaseStats().CacheHits)
 	})
 }
 

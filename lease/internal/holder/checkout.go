@@ -66,6 +66,15 @@ func (h *Holder) TryConnect(ctx context.Context) bool {
 	return conn != nil
 }
 
+// Await does the wait for a connection that Run would do, and returns a reading of the clock from after it. The caller
+// has the turn.
+func (h *Holder) Await(c *Call) (now time.Duration, err error) {
+	if h.Conn == nil {
+		err = h.connect(c, c.Start)
+	}
+	return max(c.Start, h.idleSince), err
+}
+
 // connect makes sure that the holder has a live connection. A dead one is replaced, in what is left of the pool's
 // Timeout since began.
 func (h *Holder) connect(c *Call, began time.Duration) error {
