@@ -84,23 +84,15 @@ type Holder struct {
 	tx     *Tx // the innermost open level
 	stream *Stream
 	ofConn bool // it has no lease, and has proved to serve a sql.Conn
+	ended  bool // it has cleaned up
 
 	mu       sync.Mutex // guards the fields below, and the state and hooks of each Tx
-	phase    phase
 	pins     Pins // as of the end of the last turn, apart from the counted ones
 	yielding bool // give the connection back whenever nothing pins it
 	acquires int32
 	sqlConns int32
 	activity
 }
-
-type phase uint8
-
-const (
-	working phase = iota
-	ending        // whoever has the turn will clean up
-	ended
-)
 
 // Init prepares a zero Holder.
 func (h *Holder) Init(env *Env, owner Owner, role Role) {
@@ -180,29 +172,24 @@ func (h *Holder) orLeave(fn func() error) (err error) {
 func (h *Holder) Leave() { h.turn.Give(h.settle) }
 
 // End takes back all that the holder has. If a call is running, that happens when it leaves, and End does not wait.
-func (h *Holder) End() {
-	h.mu.Lock()
-	h.phase = max(h.phase, ending)
-	h.mu.Unlock()
-	h.turn.PokeAndClose(h.settle)
-}
+func (h *Holder) End() { h.turn.PokeAndClose(h.settle) }
 
 // settle runs at the end of every turn. It is the one place where a holder acts on having ended, or lets its connection
 // go unasked.
 func (h *Holder) settle() {
+	if h.ended {
+		return
+	}
 	found := h.findPins()
 	h.mu.Lock()
-	was := h.phase
-	if was == ending || was == working && h.role >= Spare && h.tx == nil && h.stream == nil {
-		h.phase = ended
-	}
-	if was != ended {
-		h.pins = found
-	}
-	now, pins, yielding := h.phase, h.pinsLocked(), h.yielding
+	h.pins = found
+	pins, yielding := h.pinsLocked(), h.yielding
 	h.mu.Unlock()
-	switch {
-	case now != was:
+	if h.role >= Spare && h.tx == nil && h.stream == nil {
+		h.turn.Close()
+	}
+	switch h.ended = h.turn.Closed(); {
+	case h.ended:
 		h.cleanUp()
 	case h.Conn == nil:
 	case h.status.Broken && !h.reliesOnConn(pins), pins == 0 && yielding:
@@ -218,7 +205,6 @@ func (h *Holder) cleanUp() {
 	if h.owner != nil {
 		defer h.owner.HolderEnded(h, leaked)
 	}
-	h.turn.Close()         // it may have ended by itself, or End may not have got that far
 	defer h.release(false) // also when the user's code panics
 	h.tx = nil
 	h.cutStream(ErrRowsEnded, true)

@@ -81,10 +81,11 @@ type Lender struct {
 
 	// A waiter raises waiting and then looks at free; a holder raises free and then looks at waiting. So one of the two
 	// always sees the other.
+	waiters sync.Pool    // of *waiter
+	urgent  atomic.Int32 // waiters with an urgent ticket
+	_       [128]byte    // keeps what every checkout writes away from what every statement reads
 	free    atomic.Int32 // slots that nobody has been granted
 	waiting atomic.Int32 // waiters, plus one once the lender is closed
-	urgent  atomic.Int32 // those of them with an urgent ticket
-	waiters sync.Pool    // of *waiter
 
 	mu sync.Mutex // guards queue, and the waiters in it
 	queue

@@ -50,9 +50,9 @@ type Session struct {
 	// Wrote is set when a setup has written data. The holder clears it.
 	Wrote bool
 
+	unfinished bool // a setup has begun, and has failed or panicked
 	key        string
 	settings   pool.Settings
-	unfinished bool // a setup has begun, and has failed or panicked
 }
 
 // Serves reports whether the session is ready for a key.

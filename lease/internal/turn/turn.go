@@ -9,6 +9,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 )
 
 // ErrClosed means that no more turns are given.
@@ -16,10 +17,10 @@ var ErrClosed = errors.New("turn: closed")
 
 // Turn is the right to use the thing. The zero value is free. Goroutines may share it.
 type Turn struct {
-	mu      sync.Mutex // guards all fields
+	mu      sync.Mutex // guards all fields, but closed may be read without it
 	taken   bool
 	poked   bool
-	closed  bool
+	closed  atomic.Bool
 	waiters []chan error
 }
 
@@ -27,7 +28,7 @@ type Turn struct {
 func (t *Turn) Take(ctx context.Context) error {
 	t.mu.Lock()
 	switch {
-	case t.closed:
+	case t.Closed():
 		t.mu.Unlock()
 		return ErrClosed
 	case !t.taken:
@@ -56,7 +57,7 @@ func (t *Turn) Take(ctx context.Context) error {
 func (t *Turn) Try() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	free := !t.taken && !t.closed
+	free := !t.taken && !t.Closed()
 	t.taken = t.taken || free
 	return free
 }
@@ -107,8 +108,12 @@ func (t *Turn) closeLocked() {
 	for _, answer := range t.waiters {
 		answer <- ErrClosed
 	}
-	t.closed, t.waiters = true, nil
+	t.waiters = nil
+	t.closed.Store(true)
 }
+
+// Closed reports whether no more turns are given.
+func (t *Turn) Closed() bool { return t.closed.Load() }
 
 func (t *Turn) poke(check func(), closing bool) {
 	t.mu.Lock()

@@ -43,6 +43,9 @@ func (l *Lease) OutdateBefore(read *Stamp) {
 func (l *Lease) Recall(key []byte, now time.Duration, firstOnly bool) *values.Result {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.cache == nil {
+		return nil
+	}
 	e, ok := l.cache.Get(key, reqcache.Stamp{Version: l.version.Load(), Time: now})
 	if !ok || e.Partial && !firstOnly || !l.env.Cache.OwnWritesOnly && !l.env.Changes.Good(e.asOf, e.reach) {
 		return nil
@@ -55,7 +58,13 @@ func (l *Lease) Recall(key []byte, now time.Duration, firstOnly bool) *values.Re
 func (l *Lease) Remember(key []byte, r *values.Result, read Stamp, reach pool.Reach) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.Ended() && l.cache.Fits(key, r.Size) {
+	if l.Ended() {
+		return
+	}
+	if l.cache == nil {
+		l.cache = new(reqcache.New[*entry](&l.env.Cache))
+	}
+	if l.cache.Fits(key, r.Size) {
 		r.Shared = true
 		l.cache.Put(key, &entry{r.Copy(), read.asOf, reach}, r.Size, read.own)
 	}

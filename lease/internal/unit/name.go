@@ -10,24 +10,37 @@ import (
 
 // name holds the parts of a lease's name, which is put together only when someone asks.
 type name struct {
-	set                   string // by Run, Acquire or SetName
+	given string
+	route
+}
+
+// route is the part of a name that comes from a request.
+type route struct {
 	method, pattern, path string
 	// request is where a router will put the pattern. Only the request's own code reads it, since any other goroutine
 	// would race with the router.
 	request *http.Request
 }
 
-func (n *name) refresh() {
-	if n.request != nil {
-		n.pattern = n.request.Pattern
+func (r *route) refresh() {
+	if r.request != nil {
+		r.pattern = r.request.Pattern
+	}
+}
+
+// end lets go of any request.
+func (r *route) end() {
+	if r != nil {
+		r.refresh()
+		r.request = nil
 	}
 }
 
 func (n name) String() string {
 	const longestPath = 100
 	switch {
-	case n.set != "":
-		return n.set
+	case n.given != "":
+		return n.given
 	case strings.ContainsAny(n.pattern, " \t"): // it starts with a method
 		return n.pattern
 	case n.pattern != "":
@@ -40,7 +53,7 @@ func (n name) String() string {
 
 // label is the name, if that comes from a set which no client can grow.
 func (n name) label() string {
-	if n.set == "" && n.pattern == "" {
+	if n.given == "" && n.pattern == "" {
 		return ""
 	}
 	switch n.method {
@@ -60,26 +73,30 @@ func (l *Lease) Label() string { return l.copyName().label() }
 func (l *Lease) copyName() name {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.name
+	n := name{given: l.given}
+	if r := l.route.Load(); r != nil {
+		n.route = *r
+	}
+	return n
 }
 
 // SetName gives the lease a name of the user's choosing.
 func (l *Lease) SetName(text string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.name.set = text
+	l.given = text
 }
 
 // Follow names the lease after a request.
 func (l *Lease) Follow(r *http.Request) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.name.request, l.name.method, l.name.path = r, r.Method, r.URL.Path
+	l.route.Store(&route{method: r.Method, pattern: r.Pattern, path: r.URL.Path, request: r})
 }
 
 // Refresh reads the request's pattern again. Only the request's own code may call it.
 func (l *Lease) Refresh() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.name.refresh()
+	if r := l.route.Load(); r != nil {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		r.refresh()
+	}
 }

@@ -46,14 +46,15 @@ type Lease struct {
 	spareWrote atomic.Bool   // the last write ran on a spare
 	version    atomic.Uint64 // raised by whatever must clear the cache
 	aside      atomic.Pointer[aside]
+	route      atomic.Pointer[route] // nil unless it follows a request
 
-	mu       sync.Mutex // guards the fields below
-	name     name
-	refs     int32 // the lease ends when this returns to 0
+	mu       sync.Mutex // guards the fields below, and those of the route
+	given    string     // the name from Run, Acquire or SetName
+	refs     int32      // the lease ends when this returns to 0
 	openRows int32
 	leaked   bool
 	hits     int
-	cache    reqcache.Cache[*entry]
+	cache    *reqcache.Cache[*entry] // nil until it has an entry, and once the lease has ended
 	spares   *spares // nil until it has had one
 	repeats  map[string]int
 }
@@ -79,7 +80,7 @@ func Anonymous(env *Env) *Lease {
 }
 
 func (l *Lease) init(env *Env, name string, role holder.Role) {
-	l.env, l.name.set, l.refs, l.cache = env, name, 1, reqcache.New[*entry](&env.Cache)
+	l.env, l.given, l.refs = env, name, 1
 	l.main.Init(&env.Holders, l, role)
 }
 
@@ -115,10 +116,9 @@ func (l *Lease) Unref() {
 	last := l.refs == 0
 	var others []*holder.Holder
 	if last {
-		l.name.refresh()
-		l.name.request = nil
+		l.route.Load().end()
 		l.ended.Store(true)
-		l.cache.Clear()
+		l.cache = nil
 	}
 	if last && l.spares != nil {
 		others = slices.Clone(l.spares.live)
