@@ -187,9 +187,11 @@ func (l *Lender) freeSlot(t *Ticket, early bool) {
 		return
 	}
 	l.mu.Lock()
-	woke := l.dispatchLocked()
+	w := l.grantLocked()
 	l.mu.Unlock()
-	if woke {
+	if w != nil {
+		// Waking a goroutine can take a system call, and whoever met the mutex meanwhile would go to sleep.
+		w.answer <- nil
 		// Let the waiter use the slot now. Otherwise it lies idle until this goroutine blocks, most likely in this very
 		// queue, and a queue once formed never drains.
 		runtime.Gosched()

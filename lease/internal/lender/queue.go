@@ -67,7 +67,10 @@ func (l *Lender) enqueue(w *waiter) bool {
 		return false
 	}
 	l.insertLocked(w)
-	if l.dispatchLocked(); w.ticket == nil {
+	if next := l.grantLocked(); next != nil {
+		next.answer <- nil
+	}
+	if w.ticket == nil {
 		return false
 	}
 	l.totals.Waits++
@@ -135,20 +138,25 @@ func (l *Lender) countLocked(w *waiter, delta int32) {
 
 // answerLocked takes w out of the queue and wakes it. The send cannot block, since a waiter is answered once.
 func (l *Lender) answerLocked(w *waiter, err error) {
+	l.removeLocked(w, err == nil)
+	w.answer <- err
+}
+
+// removeLocked takes w out of the queue. The caller must answer it.
+func (l *Lender) removeLocked(w *waiter, granted bool) {
 	*l.link(w.prev, &l.head, true), *l.link(w.next, &l.tail, false) = w.next, w.prev
 	l.countLocked(w, -1)
 	l.totals.WaitTime += l.Now() - w.since
 	if w.ticket.group != nil {
 		l.grouped = slices.DeleteFunc(l.grouped, func(other *waiter) bool { return other == w })
 	}
-	if err == nil {
+	if granted {
 		w.ticket.count(1)
 	}
 	if l.head == nil {
 		l.shedder = shedder{}
 	}
 	w.ticket = nil
-	w.answer <- err
 }
 
 func (l *Lender) withdraw(w *waiter, reason func() error) {
@@ -159,13 +167,15 @@ func (l *Lender) withdraw(w *waiter, reason func() error) {
 	}
 }
 
-// dispatchLocked grants the free slots, and reports whether it granted any.
-func (l *Lender) dispatchLocked() (woke bool) {
-	for l.head != nil && l.takeSlot() {
-		l.answerLocked(l.nextLocked(), nil)
-		woke = true
+// grantLocked gives a free slot to the next waiter, if there are both. The caller must answer that waiter. One grant is
+// enough, since everyone who frees a slot or joins the queue makes one.
+func (l *Lender) grantLocked() *waiter {
+	if l.head == nil || !l.takeSlot() {
+		return nil
 	}
-	return woke
+	w := l.nextLocked()
+	l.removeLocked(w, true)
+	return w
 }
 
 // grantUrgent gives the caller's slot to the first urgent waiter, and reports whether there was one.
