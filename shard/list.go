@@ -1,13 +1,12 @@
 // Package shard is a free list of a fixed set of values, split into shards that each have their own mutex.
 //
-// A caller starts at a random shard and steals from the others. Only when all are empty does it join the one
-// first-in, first-out queue, so nobody waits while any shard has a free item.
+// A caller starts at the shard that its core used before, and steals from the others. Only when all are empty does it join
+// the one first-in, first-out queue, so nobody waits while any shard has a free item.
 package shard
 
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -33,6 +32,10 @@ type List[T any] struct {
 	// always sees the other.
 	detour  atomic.Int32
 	waiters sync.Pool // of *waiter[T]
+
+	// starts holds the shard at which each core begins to look, so that an item tends to stay in one core's cache.
+	starts  sync.Pool // of *int
+	started atomic.Uint32
 
 	mu         sync.Mutex // guards the fields below; taken before a shard's mutex
 	head, tail *waiter[T]
@@ -76,6 +79,7 @@ func New[T any](values []T, shards int, timeout time.Duration) *List[T] {
 		drained: make(chan struct{}),
 	}
 	l.waiters.New = func() any { return &waiter[T]{ready: make(chan struct{}, 1)} }
+	l.starts.New = func() any { return new(int(l.started.Add(1) % uint32(len(l.shards)))) }
 	for i := len(values) - 1; i >= 0; i-- {
 		s := &l.shards[i%len(l.shards)]
 		s.free = append(s.free, &Item[T]{Value: values[i], home: s})
@@ -123,7 +127,9 @@ func (l *List[T]) Put(item *Item[T]) {
 func (l *List[T]) steal(gets uint64) *Item[T] {
 	i := 0
 	if len(l.shards) > 1 {
-		i = rand.IntN(len(l.shards))
+		start := l.starts.Get().(*int)
+		i = *start
+		l.starts.Put(start)
 	}
 	for range l.shards {
 		s := &l.shards[i]
