@@ -126,7 +126,7 @@ func (c *call) sendAside(h *holder.Holder, env *holder.Env) (*values.Result, err
 		}
 		return nil
 	}
-	if err := cmp.Or(h.Run(&c.Call), c.Result.Failure()); err != nil {
+	if err := c.Failure(h.Run(&c.Call)); err != nil {
 		c.Result.Err, c.Result.CloseErr = nil, nil
 		return nil, err
 	}

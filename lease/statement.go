@@ -69,8 +69,8 @@ func (c *call) send() (_ *values.Result, err error) {
 	if err := c.stampRead(); err != nil {
 		return nil, err
 	}
-	defer func() { c.record(&c.Result, cmp.Or(err, c.Result.Failure())) }() // also when the user's code panics
-	return &c.Result, c.ran.Run(&c.Call)                                    // what it is, and the run itself
+	defer func() { c.record(&c.Result, c.Failure(err)) }() // also when the user's code panics
+	return &c.Result, c.ran.Run(&c.Call)                   // what it is, and the run itself
 }
 
 // open does what comes before both the cache and the connection.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"database/sql"
 	"database/sql/driver"
+	"math"
 	"reflect"
 	"time"
 )
@@ -24,10 +25,11 @@ const (
 )
 
 type field struct {
-	path    []int
-	typ     reflect.Type // behind the pointer, if there is one
-	kind    kind
-	pointer bool // NULL makes it nil
+	path     []int
+	typ      reflect.Type // behind the pointer, if there is one
+	kind     kind
+	pointer  bool  // NULL makes it nil
+	min, max int64 // the integers that it can hold, if it takes any
 }
 
 func isScanner(t reflect.Type) bool {
@@ -43,15 +45,15 @@ func newField(t reflect.Type, path []int) field {
 	case isScanner(t):
 		f.kind = scanner
 	case reflect.Zero(t).CanInt():
-		f.kind = signed
+		f.kind, f.min, f.max = signed, math.MinInt64>>(64-t.Bits()), math.MaxInt64>>(64-t.Bits())
 	case reflect.Zero(t).CanUint() && t.Kind() != reflect.Uintptr:
-		f.kind = unsigned
+		f.kind, f.max = unsigned, math.MaxInt64>>max(63-t.Bits(), 0)
 	case t.Kind() == reflect.Float64:
-		f.kind = float
+		f.kind, f.min, f.max = float, math.MinInt64, math.MaxInt64
 	case t.Kind() == reflect.String:
 		f.kind = text
 	case t == reflect.TypeFor[bool]():
-		f.kind = boolean
+		f.kind, f.max = boolean, 1
 	case t == reflect.TypeFor[[]byte]():
 		f.kind = blob
 	case t == reflect.TypeFor[time.Time]():
@@ -68,8 +70,7 @@ func (f *field) fits(value driver.Value) bool {
 	case nil:
 		return f.pointer || f.kind == blob
 	case int64:
-		return f.kind == signed && !f.typ.OverflowInt(v) || f.kind == float || f.kind == boolean && (v == 0 || v == 1) ||
-			f.kind == unsigned && v >= 0 && !f.typ.OverflowUint(uint64(v))
+		return f.min <= v && v <= f.max && f.max > 0
 	case string, []byte:
 		return f.kind == text || f.kind == blob
 	case float64:

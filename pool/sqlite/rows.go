@@ -1,7 +1,6 @@
 package sqlite
 
 import (
-	"cmp"
 	"context"
 	"database/sql/driver"
 	"io"
@@ -101,7 +100,9 @@ func (r *rows) Close(bool) error {
 
 // end resets the statement, which is when a write with RETURNING commits.
 func (r *rows) end(err error) error {
-	err = cmp.Or(err, r.native.Close())
+	if closeErr := r.native.Close(); err == nil {
+		err = closeErr
+	}
 	r.native, r.ctx, r.args = nil, nil, nil
 	return r.conn.finish(&r.statement.Verdict, err)
 }

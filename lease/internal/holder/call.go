@@ -68,6 +68,14 @@ type Call struct {
 	Began    *Tx
 }
 
+// Failure returns err, or else what went wrong after the rows that the call has read.
+func (c *Call) Failure(err error) error {
+	if err != nil {
+		return err
+	}
+	return c.Result.Failure()
+}
+
 // Outcome is what a call has done, whether or not it succeeded.
 type Outcome struct {
 	Class     pool.Class

@@ -87,8 +87,8 @@ type Holder struct {
 	ended  bool // it has cleaned up
 
 	mu       sync.Mutex // guards the fields below, and the state and hooks of each Tx
-	pins     Pins // as of the end of the last turn, apart from the counted ones
-	yielding bool // give the connection back whenever nothing pins it
+	pins     Pins       // as of the end of the last turn, apart from the counted ones
+	yielding bool       // give the connection back whenever nothing pins it
 	acquires int32
 	sqlConns int32
 	activity

@@ -53,7 +53,7 @@ func (h *Holder) statement(c *Call) (err error) {
 			return nil
 		}
 	}
-	failure := cmp.Or(err, c.Result.Failure())
+	failure := c.Failure(err)
 	if needsTx && begins && failure == nil {
 		err = h.env.Scoping.Begun(c.Ctx, &h.Session)
 		failure = err
@@ -77,7 +77,10 @@ func (h *Holder) classify(c *Call) (err error) {
 	if c.Class, err = h.Conn.Classify(c.Ctx, c.Query); err == nil && c.Vet != nil {
 		err = c.Vet(h.Conn)
 	}
-	switch err = cmp.Or(err, h.env.Scoping.Allow(c.Class)); {
+	if err == nil {
+		err = h.env.Scoping.Allow(c.Class)
+	}
+	switch {
 	case err != nil:
 		return err
 	case c.Parallel && c.Class.Has(pool.State|pool.NeedsLease|pool.LastWrite|pool.Boundary):

@@ -55,7 +55,7 @@ type Lease struct {
 	leaked   bool
 	hits     int
 	cache    *reqcache.Cache[*entry] // nil until it has an entry, and once the lease has ended
-	spares   *spares // nil until it has had one
+	spares   *spares                 // nil until it has had one
 	repeats  map[string]int
 }
 
