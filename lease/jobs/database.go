@@ -50,7 +50,7 @@ func (q *databaseQueue) changes() *signal { return &q.changed }
 func (q *databaseQueue) stranded() int { return 0 }
 
 // list makes one argument of many values.
-func list[T string | int64](q *databaseQueue, values []T) any {
+func (q *databaseQueue) list(values []string) any {
 	if q.postgres {
 		return values
 	}
@@ -82,11 +82,12 @@ func (q *databaseQueue) own(ctx context.Context, send func(context.Context) erro
 	})
 }
 
-func (q *databaseQueue) ownExec(ctx context.Context, query string, args ...any) error {
-	return q.own(ctx, func(ctx context.Context) error {
-		_, err := q.db.ExecContext(ctx, query, args...)
-		return err
-	})
+// ownWrite is own for a change, which is one statement on PostgreSQL and one transaction on SQLite.
+func (q *databaseQueue) ownWrite(ctx context.Context, send func(context.Context) error) error {
+	if q.postgres {
+		return q.own(ctx, send)
+	}
+	return q.own(ctx, func(ctx context.Context) error { return q.db.InTx(ctx, nil, send) })
 }
 
 func (q *databaseQueue) add(ctx context.Context, _ *lease.DB, b batch) (err error) {
@@ -168,17 +169,16 @@ func (q *databaseQueue) beat(ctx context.Context, _ *lease.DB, s *schedule) (tim
 // that stalled between the two would keep all the others waiting for the record.
 func (q *databaseQueue) enter(ctx context.Context, s *schedule, window int64) error {
 	b := s.batch
-	if q.postgres {
-		return q.ownExec(ctx, q.sql.enterAndAdd, s.name, window, b.kind, b.args[0], b.attempts, b.key)
-	}
-	return q.own(ctx, func(ctx context.Context) error {
-		return q.db.InTx(ctx, nil, func(ctx context.Context) error {
-			if first, err := q.affects(ctx, q.sql.enter, s.name, window); !first {
-				return err
-			}
-			_, err := q.db.ExecContext(ctx, q.sql.addScheduled, b.kind, b.args[0], b.attempts, b.key)
+	return q.ownWrite(ctx, func(ctx context.Context) error {
+		if q.postgres {
+			_, err := q.db.ExecContext(ctx, q.sql.enterAndAdd, s.name, window, b.kind, b.args[0], b.attempts, b.key)
 			return err
-		})
+		}
+		if first, err := q.affects(ctx, q.sql.enter, s.name, window); !first {
+			return err
+		}
+		_, err := q.db.ExecContext(ctx, q.sql.addScheduled, b.kind, b.args[0], b.attempts, b.key)
+		return err
 	})
 }
 
@@ -195,43 +195,74 @@ func storedKinds(w wanted) (kinds []string, rooms []int64) {
 func (q *databaseQueue) next(ctx context.Context, w wanted) (time.Duration, error) {
 	var wait sql.NullInt64
 	kinds, _ := storedKinds(w)
-	err := q.own(ctx, func(ctx context.Context) error { return q.db.GetContext(ctx, &wait, q.sql.next, list(q, kinds)) })
+	err := q.own(ctx, func(ctx context.Context) error { return q.db.GetContext(ctx, &wait, q.sql.next, q.list(kinds)) })
 	if err != nil || !wait.Valid {
 		return never, err
 	}
 	return time.Duration(min(wait.Int64, never.Milliseconds())) * time.Millisecond, nil
 }
 
+// claim finishes the jobs that are done in the same commit. On PostgreSQL it is one statement, which saves round trips.
 func (q *databaseQueue) claim(ctx context.Context, by claimant, w wanted, n int, done ...int64) (jobs []claimed, err error) {
 	kinds, rooms := storedKinds(w)
-	args := []any{list(q, kinds), n, by.token, millis(by.timeout), list(q, rooms)}
-	if q.postgres { // one statement does both, which saves a round trip and a commit
-		args = append(args, append([]int64{}, done...))
-	} else if len(done) > 0 {
-		err = q.finish(ctx, by, done)
-	}
-	if err == nil {
-		err = q.own(ctx, func(ctx context.Context) error { return q.db.SelectContext(ctx, &jobs, q.sql.claim, args...) })
-	}
+	err = q.ownWrite(ctx, func(ctx context.Context) error {
+		if q.postgres {
+			return q.db.SelectContext(ctx, &jobs, q.sql.claim, kinds, by.token, millis(by.timeout), n, rooms, append([]int64{}, done...))
+		}
+		var first []int64
+		if _, err = byID[int64](ctx, q, q.sql.finish, done, by.token); err == nil {
+			err = q.db.SelectContext(ctx, &first, q.sql.first, asJSON(kinds), n, asJSON(rooms))
+		}
+		if err == nil {
+			jobs, err = byID[claimed](ctx, q, q.sql.claim, first, by.token, millis(by.timeout))
+		}
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
 	return jobs, nil
 }
 
-func (q *databaseQueue) renew(ctx context.Context, by claimant, ids []int64) (kept []int64, err error) {
-	err = q.own(ctx, func(ctx context.Context) error {
-		return q.db.SelectContext(ctx, &kept, q.sql.renew, list(q, ids), by.token, millis(by.timeout))
-	})
-	return kept, err
+func (q *databaseQueue) renew(ctx context.Context, by claimant, ids []int64) ([]int64, error) {
+	return q.change(ctx, q.sql.renew, ids, by.token, millis(by.timeout))
 }
 
 func (q *databaseQueue) finish(ctx context.Context, by claimant, ids []int64) error {
-	return q.ownExec(ctx, q.sql.finish, list(q, ids), by.token)
+	_, err := q.change(ctx, q.sql.finish, ids, by.token)
+	return err
 }
 
 func (q *databaseQueue) release(ctx context.Context, by claimant, id int64, v verdict) error {
-	return q.ownExec(ctx, q.sql.release, list(q, []int64{id}), by.token, v.ran, v.failed, millis(v.delay), v.text, v.ran || v.snoozed)
+	_, err := q.change(ctx, q.sql.release, []int64{id}, by.token, v.ran, v.failed, millis(v.delay), v.text, v.ran || v.snoozed)
+	return err
+}
+
+// change runs one of the runner's statements on some jobs, and returns those that it changed.
+func (q *databaseQueue) change(ctx context.Context, query string, ids []int64, args ...any) (changed []int64, err error) {
+	err = q.ownWrite(ctx, func(ctx context.Context) (err error) {
+		changed, err = byID[int64](ctx, q, query, ids, args...)
+		return err
+	})
+	return changed, err
+}
+
+// byID runs a statement whose first argument picks jobs, and returns its rows. On SQLite it runs once for each job.
+func byID[T any](ctx context.Context, q *databaseQueue, query string, ids []int64, args ...any) (all []T, err error) {
+	args = append([]any{ids}, args...)
+	if q.postgres {
+		err = q.db.SelectContext(ctx, &all, query, args...)
+		return all, err
+	}
+	for _, id := range ids {
+		var rows []T
+		args[0] = id
+		if err := q.db.SelectContext(ctx, &rows, query, args...); err != nil {
+			return nil, err
+		}
+		all = append(all, rows...)
+	}
+	return all, nil
 }
 
 func (q *databaseQueue) Counts(ctx context.Context) (counts []Count, err error) {

@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -216,12 +217,17 @@ func TestAProcessThatStallsInItsBeatStopsNoOther(t *testing.T) {
 func TestShutdownKeepsTimeAndOutcomesWhileTheQueueIsLocked(t *testing.T) {
 	t.Parallel()
 	url := testdb.SQLite.URL(t)
-	f, steps := open(t, pool.Config{URL: url}), make(chan struct{})
+	var gaveUp atomic.Bool
+	f, steps := open(t, pool.Config{URL: url}, lease.WithObserver(func(_ context.Context, e lease.Event) {
+		if e.Err != nil {
+			gaveUp.Store(true)
+		}
+	})), make(chan struct{})
 	r := f.runner(Config{Concurrency: 2, Grace: time.Millisecond})
 	kind := Register(r, "a", func(ctx context.Context, _ int) error {
 		steps <- struct{}{}
 		<-ctx.Done()
-		assert.True(t, f.waitsWith("UPDATE"), "the grace period waited for the claim")
+		assert.False(t, gaveUp.Load(), "the grace period waited for the claim")
 		close(steps)
 		return nil
 	})
@@ -230,11 +236,12 @@ func TestShutdownKeepsTimeAndOutcomesWhileTheQueueIsLocked(t *testing.T) {
 	receive(t, steps)
 	tx := connect(t, pool.Config{URL: url}).MustBegin() // a writer that waits for its own pool gives up its connection, and is not seen
 	defer func() { _ = tx.Rollback() }()
+	blocked := func() bool { _, waiters := f.WriteLock(); return len(waiters) > 0 }
 	f.queue.changes().fire()
-	testdb.Until(t, "a claim waits", func() bool { return f.waitsWith("UPDATE") })
+	testdb.Until(t, "a claim waits", blocked)
 	go stop()
 	receive(t, steps)
-	testdb.Until(t, "the claim is given up, and the outcome waits", func() bool { return f.waitsWith("DELETE") })
+	testdb.Until(t, "the claim is given up, and the outcome waits", func() bool { return gaveUp.Load() && blocked() })
 	require.NoError(t, tx.Rollback())
 	stop()
 	require.Zero(t, f.count("dblease_jobs")+f.logged("ignores its cancellation"))

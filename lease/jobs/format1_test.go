@@ -71,7 +71,10 @@ func (o *oldProcess) exec(text string, args ...any) error {
 }
 
 func oldList[T string | int64](o *oldProcess, value T) any {
-	return list(&databaseQueue{postgres: o.backend == testdb.Postgres}, []T{value})
+	if o.backend == testdb.Postgres {
+		return []T{value}
+	}
+	return asJSON([]T{value})
 }
 
 func (o *oldProcess) claim(kind string) (jobs []Job, err error) {

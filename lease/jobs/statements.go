@@ -9,7 +9,7 @@ const carriedPrefix = "dblease carried: "
 // statements holds the database queue's SQL, in one backend's dialect.
 type statements struct {
 	add, addMany, addUnique, window, enter, enterAndAdd, addScheduled string
-	next, claim, renew, finish, release                               string
+	next, first, claim, renew, finish, release                        string
 	failed, retry, discard, counts                                    string
 }
 
@@ -31,17 +31,18 @@ func newStatements(words *strings.Replacer) (s statements) {
 		&s.enter:        enter,
 		&s.enterAndAdd:  `WITH entered AS (` + enter + ` RETURNING 1) ` + insert + `SELECT $3, $4, $5, {now}, 0, '', $6 FROM entered` + clash + " DO NOTHING",
 		&s.addScheduled: insert + `VALUES ($1, $2, $3, {now}, 0, '', $4)` + clash + " DO NOTHING",
-		&s.next: `SELECT min((SELECT due FROM {schema}dblease_jobs WHERE kind = k.value AND due IS NOT NULL ORDER BY due LIMIT 1)) - {now}
-			FROM {kinds}`,
-		&s.claim: `{finishing}UPDATE {schema}dblease_jobs SET claim = $3, was_due = CASE WHEN claim = $3 THEN was_due ELSE due END,
-			due = {now} + $4, attempts = CASE WHEN claim = $3 THEN attempts ELSE attempts + 1 END
-			WHERE {first} RETURNING carried, ` + columns,
+		&s.next: `SELECT min((SELECT due FROM {schema}dblease_jobs{by due} WHERE kind = k.value AND due IS NOT NULL ORDER BY due LIMIT 1))
+			- {now} FROM {kinds}`,
+		&s.first: `{first}`,
+		&s.claim: `{finishing}UPDATE {schema}dblease_jobs SET claim = $2, was_due = CASE WHEN claim = $2 THEN was_due ELSE due END,
+			due = {now} + $3, attempts = CASE WHEN claim = $2 THEN attempts ELSE attempts + 1 END
+			WHERE {claimed} RETURNING carried, ` + columns,
 		&s.renew:  `UPDATE {schema}dblease_jobs SET due = {now} + $3 WHERE {ids} AND claim = $2 RETURNING id`,
-		&s.finish: `DELETE FROM {schema}dblease_jobs WHERE {ids} AND claim = $2`,
+		&s.finish: `DELETE FROM {schema}dblease_jobs WHERE {ids} AND claim = $2 RETURNING id`,
 		&s.release: `UPDATE {schema}dblease_jobs SET claim = NULL, error = coalesce(nullif($6, ''), error),
 			attempts = CASE WHEN $3 THEN attempts ELSE attempts - 1 END,
-			due = CASE WHEN $4 THEN NULL WHEN $7 THEN {now} + $5 ELSE was_due END WHERE {ids} AND claim = $2`,
-		&s.failed:  `SELECT ` + columns + ` FROM {schema}dblease_jobs WHERE due IS NULL AND id > $1 ORDER BY id LIMIT $2`,
+			due = CASE WHEN $4 THEN NULL WHEN $7 THEN {now} + $5 ELSE was_due END WHERE {ids} AND claim = $2 RETURNING id`,
+		&s.failed:  `SELECT ` + columns + ` FROM {schema}dblease_jobs{by failed} WHERE due IS NULL AND id > $1 ORDER BY id LIMIT $2`,
 		&s.retry:   `UPDATE {schema}dblease_jobs SET due = {now}, attempts = 0 WHERE id = $1 AND due IS NULL`,
 		&s.discard: `DELETE FROM {schema}dblease_jobs WHERE id = $1 AND due IS NULL`,
 		&s.counts: `SELECT {kind} AS kind, count(*) FILTER (WHERE due <= {now}) AS due,
@@ -54,46 +55,74 @@ func newStatements(words *strings.Replacer) (s statements) {
 	return s
 }
 
-// dialect fills in the parts of a statement that differ between the backends.
-//
-// {first} picks the $2 first due jobs of the stored kinds in $1, and of each kind no more than its room in $5. A lane is one
-// kind's jobs of one priority. The query hops down the index from lane to lane, and reads only the head of each. So its cost
-// depends on the number of lanes, and not on the number of jobs.
+// dialect fills in the parts of a statement that differ between the backends. The table swings between empty and huge, so its
+// statistics are often wrong, and neither dialect leaves the planner a choice.
 func dialect(postgres bool, schema string) *strings.Replacer {
-	const now, sqliteNow = "floor(date_part('epoch', statement_timestamp()) * 1000)::bigint", "CAST(round(unixepoch('subsec') * 1000) AS INTEGER)"
-	table := schema + "dblease_jobs"
 	kind := "CASE WHEN carried = '' THEN kind ELSE substr(kind, length('" + carriedPrefix + "') + 1) END"
-	first := func(row, kinds, heads string) string {
-		top := "(SELECT priority FROM " + table + " WHERE kind = l.kind %s ORDER BY priority DESC LIMIT 1)"
-		return `WITH RECURSIVE lanes (kind, room, priority) AS (
-				SELECT l.kind, l.room, ` + strings.Replace(top, "%s", "", 1) + ` FROM ` + kinds + ` UNION ALL
-				SELECT l.kind, l.room, ` + strings.Replace(top, "%s", "AND priority < l.priority", 1) + ` FROM lanes AS l WHERE l.priority IS NOT NULL)
-			SELECT address FROM (SELECT j.` + row + ` AS address, j.id, j.due, l.priority, l.room,
-				row_number() OVER (PARTITION BY replace(l.kind, '` + carriedPrefix + `', '') ORDER BY l.priority DESC, j.due, j.id) AS place
-				FROM lanes AS l ` + heads + `) AS heads WHERE place <= room ORDER BY priority DESC, due, id LIMIT $2`
+	words := sqliteWords()
+	if postgres {
+		words = postgresWords(schema + "dblease_jobs")
 	}
-	head := func(now string) string {
-		return " WHERE kind = l.kind AND priority = l.priority AND due + 0 <= " + now + " ORDER BY due + 0, id LIMIT "
-	}
-	if postgres { // rows are changed by their ctid, which leaves the planner no choice of index
-		ids := func(list string) string {
-			return "ctid = ANY (ARRAY(SELECT ctid FROM " + table + " WHERE id = ANY (" + list + "::bigint[]) ORDER BY id))"
-		}
-		return strings.NewReplacer("{schema}", schema, "{serial}", "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
-			"{now}", now, "{max}", "greatest", "{kind}", kind, "{kinds}", "unnest($1::text[]) AS k (value)",
-			"{args}", "json_array_elements_text($2::text::json) WITH ORDINALITY AS a (value, key)",
-			"{ids}", ids("$1"), "{finishing}", "WITH finished AS (DELETE FROM "+table+" WHERE "+ids("$6")+" AND claim = $3) ",
-			"{first}", "ctid = ANY (ARRAY("+first("ctid", "unnest($1::text[], $5::bigint[]) AS l (kind, room)",
-				", LATERAL (SELECT ctid, id, due FROM "+table+head(now+" AND id <> ALL ($6)")+"l.room FOR UPDATE SKIP LOCKED) AS j")+"))")
-	}
-	return strings.NewReplacer("{schema}", "", "{serial}", "INTEGER PRIMARY KEY AUTOINCREMENT",
-		"{now}", sqliteNow, "{max}", "max", "{kind}", kind, "{kinds}", "json_each($1) AS k", "{args}", "json_each($2) AS a",
-		"{finishing}", "", "{ids}", "id IN (SELECT value FROM json_each($1))",
-		"{first}", "id IN ("+first("id", "(SELECT value AS kind, $5 ->> key AS room FROM json_each($1)) AS l",
-			"CROSS JOIN dblease_jobs AS j ON j.id IN (SELECT id FROM dblease_jobs INDEXED BY dblease_jobs_rank"+head(sqliteNow)+"$2)")+")")
+	return strings.NewReplacer(append(words, "{schema}", schema, "{kind}", kind)...)
 }
 
-// plannerSettings keep PostgreSQL on the indexes. The table swings between empty and huge, so its statistics are often wrong.
+// postgresWords change rows by their ctid, for which there is only one plan. A claim finishes the jobs in $6, and takes the
+// first $4 jobs of the kinds in $1, whose rooms are in $5.
+func postgresWords(table string) []string {
+	const now = "floor(date_part('epoch', statement_timestamp()) * 1000)::bigint"
+	ids := func(list string) string {
+		return "ctid = ANY (ARRAY(SELECT ctid FROM " + table + " WHERE id = ANY (" + list + "::bigint[]) ORDER BY id))"
+	}
+	first := firstJobs(table, "unnest($1::text[], $5::bigint[]) AS l (kind, room)",
+		"LATERAL (SELECT ctid, id, due FROM "+table+laneHead(now+" AND id <> ALL ($6)", "l.room")+" FOR UPDATE SKIP LOCKED) AS j",
+		"j.ctid AS address, j.id, j.due", "$4")
+	return []string{
+		"{serial}", "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "{now}", now, "{max}", "greatest",
+		"{kinds}", "unnest($1::text[]) AS k (value)", "{args}", "json_array_elements_text($2::text::json) WITH ORDINALITY AS a (value, key)",
+		"{by due}", "", "{by failed}", "", "{ids}", ids("$1"), "{claimed}", "ctid = ANY (ARRAY(" + first + "))",
+		"{finishing}", "WITH finished AS (DELETE FROM " + table + " WHERE " + ids("$6") + " AND claim = $2) ",
+	}
+}
+
+// sqliteWords name an index, or else pick one row by its ID. For a list of IDs or a join, SQLite scans a table that it believes
+// to be small. {first} gives the IDs of the first $2 jobs of the kinds in $1, whose rooms are in $3.
+func sqliteWords() []string {
+	// The sum takes away the type affinity of the CAST, with which a comparison cannot use an index on an expression.
+	const now = "(CAST(round(unixepoch('subsec') * 1000) AS INTEGER) + 0)"
+	const ranked = "dblease_jobs INDEXED BY dblease_jobs_rank"
+	first := firstJobs(ranked, "(SELECT value AS kind, $3 ->> key AS room FROM json_each($1)) AS l",
+		"json_each((SELECT json_group_array(json_array(id, due)) FROM (SELECT id, due + 0 AS due FROM "+ranked+laneHead(now, "$2")+"))) AS j",
+		"j.value ->> 0 AS address, j.value ->> 0 AS id, j.value ->> 1 AS due", "$2")
+	return []string{
+		"{serial}", "INTEGER PRIMARY KEY AUTOINCREMENT", "{now}", now, "{max}", "max",
+		"{kinds}", "json_each($1) AS k", "{args}", "json_each($2) AS a",
+		"{by due}", " INDEXED BY dblease_jobs_due", "{by failed}", " INDEXED BY dblease_jobs_failed",
+		"{ids}", "id = $1", "{claimed}", "id = $1", "{finishing}", "", "{first}", first,
+	}
+}
+
+// firstJobs returns a query for the addresses of the first due jobs of some stored kinds, and of each kind no more than its
+// room. A lane is one kind's jobs of one priority. The query hops down the index from lane to lane, and reads only the head of
+// each. So its cost depends on the number of lanes, and not on the number of jobs.
+func firstJobs(table, kinds, head, columns, limit string) string {
+	top := func(below string) string {
+		return "(SELECT priority FROM " + table + " WHERE kind = l.kind" + below + " ORDER BY priority DESC LIMIT 1)"
+	}
+	return `WITH RECURSIVE lanes (kind, room, priority) AS (
+			SELECT l.kind, l.room, ` + top("") + ` FROM ` + kinds + ` UNION ALL
+			SELECT l.kind, l.room, ` + top(" AND priority < l.priority") + ` FROM lanes AS l WHERE l.priority IS NOT NULL)
+		SELECT address FROM (
+			SELECT *, row_number() OVER (PARTITION BY replace(kind, '` + carriedPrefix + `', '') ORDER BY priority DESC, due, id) AS place
+			FROM (SELECT ` + columns + `, l.kind, l.priority, l.room FROM lanes AS l, ` + head + `) AS heads
+		) AS placed WHERE place <= room ORDER BY priority DESC, due, id LIMIT ` + limit
+}
+
+// laneHead ends a query for the first due jobs of the lane l.
+func laneHead(now, limit string) string {
+	return " WHERE kind = l.kind AND priority = l.priority AND due + 0 <= " + now + " ORDER BY due + 0, id LIMIT " + limit
+}
+
+// plannerSettings keep PostgreSQL on the indexes.
 func plannerSettings() map[string]string {
 	return map[string]string{
 		"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "enable_incremental_sort": "off",

@@ -17,7 +17,6 @@ import (
 	"github.com/dblease/dblease"
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
-	"github.com/dblease/dblease/lease/internal/scoping"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -71,42 +70,6 @@ func TestAnInvalidIndexIsRebuiltByARoleThatMay(t *testing.T) {
 	require.NoError(t, err)
 	f.MustExec("UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'dblease_jobs_unique'::regclass")
 	require.Zero(t, open(t, pool.Config{URL: url, Size: 1}).count("pg_index WHERE NOT indisvalid"))
-}
-
-func TestPlansDoNotDependOnStatistics(t *testing.T) {
-	t.Parallel()
-	f := open(t, pool.Config{URL: testdb.Postgres.URL(t), Size: 1})
-	q, kind := f.queue.(*databaseQueue), echo(f.runner(Config{}), "a", nil)
-	require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, 5), After(time.Hour)))
-	f.MustExec("ANALYZE dblease_jobs")
-	// cycle returns the pages that the server touches to find, claim and finish one job.
-	cycle := func() (pages int) {
-		require.NoError(t, kind.Enqueue(t.Context(), "", Priority(1)))
-		require.NoError(t, f.InTx(&scoping.Own{Context: t.Context(), Settings: q.planner}, nil, func(ctx context.Context) error {
-			const touched = "SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class WHERE relname LIKE 'dblease_jobs%'"
-			var before int
-			me, w := claimant{"me", time.Hour}, wanted{room: map[string]int{"a": 1}}
-			require.NoError(t, f.GetContext(ctx, &before, touched))
-			_, err := q.next(ctx, w)
-			require.NoError(t, err)
-			jobs, err := q.claim(ctx, me, w, 1)
-			require.NoError(t, err)
-			require.NoError(t, q.finish(ctx, me, []int64{jobs[0].ID}))
-			err = f.GetContext(ctx, &pages, touched)
-			pages -= before
-			return err
-		}))
-		return pages
-	}
-	for range 10 {
-		cycle()
-	}
-	before := f.LeaseStats().Statements
-	require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, 25_000)))
-	require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, 25_000), Priority(2), After(time.Hour)))
-	require.Equal(t, before+2, f.LeaseStats().Statements)
-	pages := cycle()
-	require.True(t, pages > 0 && pages < 80, pages)
 }
 
 func TestRunnersAreNamedAndDoNotConflictUnderASerializableDefault(t *testing.T) {

@@ -1,0 +1,88 @@
+package jobs
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"modernc.org/sqlite"
+
+	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/lease/internal/scoping"
+	"github.com/dblease/dblease/pool"
+)
+
+func TestAJobCostsTheSameWhateverTheBacklogAndTheStatistics(t *testing.T) {
+	const backlog = 25_000
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		for _, analyzed := range []string{"never", "with one job", "with five jobs", "when large"} {
+			t.Run("analyzed "+analyzed, func(t *testing.T) {
+				f := open(t, pool.Config{URL: b.URL(t), Size: 1})
+				r := f.runner(Config{})
+				kind, limited := echo(r, "a", nil), echo(r, "at its limit", nil)
+				if few := map[string]int{"with one job": 1, "with five jobs": 5}[analyzed]; few > 0 {
+					require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, few), After(time.Hour)))
+					f.MustExec("ANALYZE dblease_jobs")
+				}
+				for range 10 { // the engine settles on its plans
+					pagesForOneJob(f, kind)
+				}
+				before := f.LeaseStats().Statements
+				require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, backlog)))
+				require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, backlog), Priority(2), After(time.Hour)))
+				require.NoError(t, limited.EnqueueMany(t.Context(), make([]string, backlog), Priority(3)))
+				require.Equal(t, before+3, f.LeaseStats().Statements)
+				if analyzed == "when large" {
+					f.MustExec("ANALYZE dblease_jobs")
+				}
+				pages := pagesForOneJob(f, kind)
+				require.Positive(t, pages)
+				require.Less(t, pages, 200)
+			})
+		}
+	})
+}
+
+// pagesForOneJob returns how many pages the engine touches as a job is found, claimed, put back, claimed again, renewed and
+// finished.
+func pagesForOneJob(f *fixture, kind *Kind[string]) (pages int) {
+	t, q := f.t, f.queue.(*databaseQueue)
+	me, w := claimant{"me", time.Hour}, wanted{room: map[string]int{"a": 1}}
+	require.NoError(t, kind.Enqueue(t.Context(), "", Priority(1)))
+	require.NoError(t, f.InTx(&scoping.Own{Context: t.Context(), Settings: q.planner}, nil, func(ctx context.Context) error {
+		claim := func() int64 {
+			jobs, err := q.claim(ctx, me, w, 1)
+			require.NoError(t, err)
+			require.Len(t, jobs, 1)
+			return jobs[0].ID
+		}
+		before := pagesTouched(ctx, f)
+		_, err := q.next(ctx, w)
+		require.NoError(t, err)
+		require.NoError(t, q.release(ctx, me, claim(), verdict{}))
+		ids, err := q.renew(ctx, me, []int64{claim()})
+		require.NoError(t, err)
+		require.NoError(t, q.finish(ctx, me, ids))
+		pages = pagesTouched(ctx, f) - before
+		return nil
+	}))
+	return pages
+}
+
+// pagesTouched reads the engine's running count for the transaction in ctx.
+func pagesTouched(ctx context.Context, f *fixture) (pages int) {
+	if f.queue.(*databaseQueue).postgres {
+		require.NoError(f.t, f.GetContext(ctx, &pages,
+			"SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class WHERE relname LIKE 'dblease_jobs%'"))
+		return pages
+	}
+	require.NoError(f.t, f.Raw(ctx, func(conn any) error {
+		hits, _, hitsErr := conn.(sqlite.DBStatus).Status(sqlite.DBStatusCacheHit, false)
+		misses, _, missesErr := conn.(sqlite.DBStatus).Status(sqlite.DBStatusCacheMiss, false)
+		pages = hits + misses
+		return errors.Join(hitsErr, missesErr)
+	}))
+	return pages
+}
