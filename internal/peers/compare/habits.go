@@ -210,14 +210,20 @@ func (s *suite) compareHabit(db *lease.DB, plain *sqlx.DB, h habit, size int) st
 	defer cancel()
 	use := h.prepare(size)
 	var times, heaps []float64
-	var ourHeap, spent float64
-	for round := -1; round < s.rounds && (round < 3 || spent < 1); round++ {
-		ours, heap := cost(func() {
-			check(db.Run(lease.Cached(ctx), "habit", func(ctx context.Context) error { use(ctx, db); return nil }))
-		})
-		theirs, theirHeap := cost(func() { use(ctx, plain) })
-		if spent += (ours + theirs).Seconds(); round >= 0 {
-			times, heaps, ourHeap = append(times, float64(ours)/float64(theirs)), append(heaps, max(heap, leastHeap)/max(theirHeap, leastHeap)), heap
+	var ourHeap float64
+	sides := [2]func(){func() {
+		check(db.Run(lease.Cached(ctx), "habit", func(ctx context.Context) error { use(ctx, db); return nil }))
+	}, func() { use(ctx, plain) }}
+	// Most habits take about a millisecond, so they need many rounds. The first warms up.
+	for round, began := -1, time.Now(); round < s.rounds || time.Since(began) < s.slice; round++ {
+		var took [2]time.Duration
+		var heap [2]float64
+		for _, side := range []int{round & 1, ^round & 1} {
+			took[side], heap[side] = cost(sides[side])
+		}
+		if round >= 0 {
+			times, ourHeap = append(times, float64(took[0])/float64(took[1])), heap[0]
+			heaps = append(heaps, max(heap[0], leastHeap)/max(heap[1], leastHeap))
 		}
 	}
 	return fmt.Sprintf("%6d: time %.2f, heap %.2f (%5.1f MiB)", size, median(times), median(heaps), ourHeap/(1<<20))

@@ -44,7 +44,7 @@ type suite struct {
 
 func main() {
 	var s suite
-	flag.IntVar(&s.rounds, "rounds", 7, "interleaved rounds")
+	flag.IntVar(&s.rounds, "rounds", 11, "interleaved rounds")
 	flag.DurationVar(&s.slice, "slice", 400*time.Millisecond, "time for each entrant in each round")
 	flag.StringVar(&s.only, "only", "", "run only the rows whose titles contain this")
 	profile := flag.String("cpuprofile", "", "write a CPU profile here")

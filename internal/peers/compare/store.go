@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/http"
 	"net/http/httptest"
+	"strconv"
 
 	"github.com/jmoiron/sqlx"
 
@@ -82,4 +83,23 @@ func (s store) page(writeEvery int, middleware func(http.Handler) http.Handler) 
 		handler.ServeHTTP(httptest.NewRecorder(), template.WithContext(ctx))
 		return err
 	}
+}
+
+// overHTTP runs w in the handler of a loopback server. The work that it returns is one request, on a kept-alive connection.
+func overHTTP(w work, middleware func(http.Handler) http.Handler) (request work, stop func()) {
+	var handler http.Handler = http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		check(w(r.Context(), must(strconv.Atoi(r.URL.RawQuery))))
+	})
+	if middleware != nil {
+		handler = middleware(handler)
+	}
+	server := httptest.NewServer(handler)
+	server.Client().Transport.(*http.Transport).MaxIdleConnsPerHost = goroutines
+	return func(_ context.Context, n int) error {
+		response, err := server.Client().Get(server.URL + "?" + strconv.Itoa(n))
+		if err != nil {
+			return err
+		}
+		return response.Body.Close()
+	}, server.Close
 }
