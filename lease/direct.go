@@ -85,11 +85,17 @@ func (c *call) selectInto(dest any) (again bool, err error) {
 		return false, err
 	}
 	all := reflect.ValueOf(dest).Elem()
-	for part := reflect.New(all.Type()); err == nil && !r.Done; {
+	var parts []reflect.Value
+	var more int
+	for err == nil && !r.Done {
 		r = c.Stream.Next(r)
-		part.Elem().SetLen(0)
+		part := reflect.New(all.Type())
 		err = c.db.scan(r, part.Interface(), (*scan.Plans).Select, (*sqlx.DB).SelectContext)
-		all.Set(reflect.AppendSlice(all, part.Elem()))
+		parts, more = append(parts, part.Elem()), more+part.Elem().Len()
+	}
+	all.Grow(more) // once, since each regrowth would leave a copy for the collector
+	for _, part := range parts {
+		all.Set(reflect.AppendSlice(all, part))
 	}
 	return c.replica != nil && r.Failure() != nil, err
 }
