@@ -197,6 +197,11 @@ func TestTenantsNeverSeeEachOthersRows(t *testing.T) {
 		}))
 }
 
+func wasShed(err error) bool {
+	timeout, ok := errors.AsType[*dberrors.ConnectionTimeout](err)
+	return ok && timeout.Shed
+}
+
 func checkTenants(t *testing.T, role string, scoping lease.Option) {
 	f := open(t, testdb.Postgres, pool.Config{Size: 4, ReclaimIdle: time.Millisecond}, scoping)
 	f.MustExec(`CREATE TABLE notes AS SELECT (i % 50)::text AS tenant FROM generate_series(1, 150) i;
@@ -206,6 +211,9 @@ func checkTenants(t *testing.T, role string, scoping lease.Option) {
 	look := func(ctx context.Context) error {
 		var seen []string
 		err := f.SelectContext(ctx, &seen, "SELECT tenant FROM notes")
+		for wasShed(err) { // some of these clients hang up, so a long queue may refuse others early
+			err = f.SelectContext(ctx, &seen, "SELECT tenant FROM notes")
+		}
 		if tenant := ctx.Value(tenantKey{}).(string); err == nil {
 			answers.Add(1)
 			assert.Equal(t, []string{tenant, tenant, tenant}, seen)
