@@ -223,20 +223,20 @@ func TestShutdownKeepsTimeAndOutcomesWhileTheQueueIsLocked(t *testing.T) {
 			gaveUp.Store(true)
 		}
 	})), make(chan struct{})
+	blocked := func() bool { _, waiters := f.WriteLock(); return len(waiters) > 0 }
 	r := f.runner(Config{Concurrency: 2, Grace: time.Millisecond})
 	kind := Register(r, "a", func(ctx context.Context, _ int) error {
 		steps <- struct{}{}
 		<-ctx.Done()
-		assert.False(t, gaveUp.Load(), "the grace period waited for the claim")
+		assert.True(t, blocked() && !gaveUp.Load(), "the grace period waited for the claim")
 		close(steps)
 		return nil
 	})
 	require.NoError(t, kind.Enqueue(t.Context(), 0))
 	stop := f.start(r)
 	receive(t, steps)
-	tx := connect(t, pool.Config{URL: url}).MustBegin() // a writer that waits for its own pool gives up its connection, and is not seen
+	tx := connect(t, pool.Config{URL: url}).MustBegin()
 	defer func() { _ = tx.Rollback() }()
-	blocked := func() bool { _, waiters := f.WriteLock(); return len(waiters) > 0 }
 	f.queue.changes().fire()
 	testdb.Until(t, "a claim waits", blocked)
 	go stop()

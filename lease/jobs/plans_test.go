@@ -37,17 +37,17 @@ func TestAJobCostsTheSameWhateverTheBacklogAndTheStatistics(t *testing.T) {
 				if analyzed == "when large" {
 					f.MustExec("ANALYZE dblease_jobs")
 				}
-				pages := pagesForOneJob(f, kind)
-				require.Positive(t, pages)
-				require.Less(t, pages, 200)
+				plain, rest := pagesForOneJob(f, kind)
+				require.True(t, plain > 0 && plain < 80, plain)
+				require.True(t, rest > 0 && rest < 120, rest)
 			})
 		}
 	})
 }
 
-// pagesForOneJob returns how many pages the engine touches as a job is found, claimed, put back, claimed again, renewed and
-// finished.
-func pagesForOneJob(f *fixture, kind *Kind[string]) (pages int) {
+// pagesForOneJob returns how many pages the engine touches to find, claim and finish a job, and how many to put it back,
+// claim it again and renew it in between.
+func pagesForOneJob(f *fixture, kind *Kind[string]) (plain, rest int) {
 	t, q := f.t, f.queue.(*databaseQueue)
 	me, w := claimant{"me", time.Hour}, wanted{room: map[string]int{"a": 1}}
 	require.NoError(t, kind.Enqueue(t.Context(), "", Priority(1)))
@@ -61,14 +61,17 @@ func pagesForOneJob(f *fixture, kind *Kind[string]) (pages int) {
 		before := pagesTouched(ctx, f)
 		_, err := q.next(ctx, w)
 		require.NoError(t, err)
-		require.NoError(t, q.release(ctx, me, claim(), verdict{}))
+		id := claim()
+		claimed := pagesTouched(ctx, f)
+		require.NoError(t, q.release(ctx, me, id, verdict{}))
 		ids, err := q.renew(ctx, me, []int64{claim()})
 		require.NoError(t, err)
+		rest = pagesTouched(ctx, f) - claimed
 		require.NoError(t, q.finish(ctx, me, ids))
-		pages = pagesTouched(ctx, f) - before
+		plain = pagesTouched(ctx, f) - before - rest
 		return nil
 	}))
-	return pages
+	return plain, rest
 }
 
 // pagesTouched reads the engine's running count for the transaction in ctx.
