@@ -92,10 +92,10 @@ func (s *suite) sqlite() {
 		entrant{name: "expert", work: best.point}, entrant{name: "mattn", work: mattn.point},
 		entrant{name: "zombiezen", work: zombiezen(s.file())})
 	ourRequest, stopOurs := overHTTP(ours.point, db.Middleware)
-	defer stopOurs()
 	usualRequest, stopUsual := overHTTP(usual.point, nil)
-	defer stopUsual()
 	s.row("SQLite point read behind an HTTP server", entrant{name: "dblease", work: ourRequest}, entrant{name: "usual", work: usualRequest})
+	stopOurs() // now, or their idle connections would count in the heap of later rows
+	stopUsual()
 	s.row("SQLite 100 rows", entrant{name: "dblease", work: leased(db, ours.many)}, entrant{name: "usual", work: usual.many},
 		entrant{name: "expert", work: best.many})
 	s.row("SQLite durable write", entrant{name: "dblease", work: leased(db, ours.write)}, entrant{name: "expert", work: best.write})
