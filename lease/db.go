@@ -81,6 +81,9 @@ func New(p pool.Pool, opts ...Option) *DB {
 	for _, opt := range opts {
 		opt(db)
 	}
+	if db.info.Warning != "" {
+		db.Logger().Warn(db.info.Warning)
+	}
 	db.env.Changes, db.env.Listener = &db.changes, listener{db}
 	db.env.Holders = holder.Env{
 		Lender: db.lender, Scoping: scoping.New(db.info, db.setUp), Listener: listener{db}, Mask: db.info.Mask,

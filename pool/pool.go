@@ -27,6 +27,8 @@ type Pool interface {
 // Conn is one checked-out connection. One goroutine uses it at a time, and none after Release. While [Rows] are open
 // only Status may be called.
 type Conn interface {
+	// Rewrite comes first. If an argument asks for the statement to be replaced, it returns what to classify and run instead.
+	Rewrite(ctx context.Context, query string, args []driver.NamedValue) (*Rewritten, error)
 	// Classify says what a statement would do, without doing it.
 	Classify(ctx context.Context, query string) (Class, error)
 	// Check reports whether the engine can compile a statement.
@@ -42,6 +44,8 @@ type Conn interface {
 	Rollback(depth int) error
 	// Raw passes the driver's own connection to fn.
 	Raw(ctx context.Context, fn func(native any) error) error
+	// Abandon ends whatever a call that panicked has left half done. It may break the connection.
+	Abandon()
 	// Reset removes all connection state.
 	Reset(ctx context.Context) error
 	Status() Status
@@ -49,21 +53,27 @@ type Conn interface {
 	Release(dirty bool)
 }
 
+// Rewritten is a statement that takes the place of the caller's.
+type Rewritten struct {
+	Query string
+	Args  []driver.NamedValue
+}
+
 // Status is what a connection knows of itself and of the last call on it.
 type Status struct {
 	Slot   int // from 0 to Size-1, and unique among the connections in use
 	InTx   bool
 	Broken bool // no further statement can work
-	Dirty  bool // it must be reset for its next holder, whatever this one has sent
 
 	Unsent  bool  // the last call found the connection broken before it could have had any effect
 	Seen    Class // what running the last statement showed beyond its classification
 	Blocker int   // after a Busy error, the slot that held the lock, or else -1
+	Undone  bool  // a script failed, and the transaction that it had begun has been rolled back
 	Stalled bool  // a reader keeps the engine from trimming its log
 }
 
 // Class says what a statement does. Zero is a plain read, the only kind that may be cached.
-type Class uint8
+type Class uint16
 
 // The classes, which combine.
 const (
@@ -75,6 +85,7 @@ const (
 	Doubt                        // may do anything
 	Boundary                     // begins or ends a transaction or savepoint
 	LastWrite                    // asks about the connection's last write
+	Rollback                     // is nothing but a ROLLBACK of the whole transaction
 )
 
 // Has reports whether c includes any of the classes in other.
@@ -122,6 +133,7 @@ type Info struct {
 	Database   string // its name on PostgreSQL, and "main" on SQLite
 	Host       string // the first in the URL; "" on SQLite
 	Port       int
+	Warning    string // about something that Open has found, or ""
 	// Mask shortens a statement to one line with no literals or comments.
 	Mask func(query string) string
 }

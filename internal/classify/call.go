@@ -22,12 +22,14 @@ func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
 		return 0
 	}
 	if builtIn(name) {
+		c.castTo(ts, g.call, g.open+1, end) // date(x) is a cast too
 		switch class, special := SpecialFunction(name.Name); {
 		case name.Name == "lastval" && len(args) == 0, name.Name == "currval" && g.commas == 0:
 			return c.lastWrite()
 		case name.Name == "set_config":
 			return c.setConfig(args)
 		case name.Name == "current_setting":
+			c.ReadsSettings = true
 			if args.At(0).Kind == sqltext.String && strings.Contains(args[0].Text, ".") {
 				return 0 // a custom setting, which only the lease's own statements or its tenant can change
 			}
@@ -49,7 +51,8 @@ func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
 func builtIn(name sqltext.Name) bool { return name.Schema == "" || name.Schema == "pg_catalog" }
 
 func (c *classifier) lastWrite() pool.Class {
-	if c.OfServer = true; c.wrote {
+	c.OfServer, c.AsksLastWrite = true, true
+	if c.wrote {
 		return pool.Volatile
 	}
 	return pool.Volatile | pool.LastWrite
@@ -59,6 +62,11 @@ func (c *classifier) lastWrite() pool.Class {
 func (c *classifier) setConfig(args sqltext.Tokens) pool.Class {
 	known := args.At(0).Kind == sqltext.String && args.At(1).Is(",")
 	c.SetsPath = c.SetsPath || !known || namesPath(args[0])
+	if known && args[0].Text[0] == '\'' {
+		c.set(args[0].Value())
+	} else {
+		c.setUnknown()
+	}
 	last := len(args) - 1
 	if args.At(last).Is("bool", "boolean") && args.At(last-1).Is(":") {
 		last -= 3

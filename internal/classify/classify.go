@@ -32,6 +32,14 @@ type Verdict struct {
 	Prepares bool // makes or drops prepared statements of its own
 	SetsPath bool // may change the schemas in which names are looked up; a role does, through "$user"
 
+	Sets          Settings // that it may change
+	Reauthorizes  bool     // sets the session's authorization, which on older servers drops the role, even after a rollback
+	Isolates      bool     // sets a transaction's modes, which must come before its first query
+	ReadsSettings bool     // calls current_setting
+	Perishable    bool     // what the server makes of its text holds for one run only, as with the literal 'now'
+	AsksLastWrite bool     // calls last_insert_rowid, lastval or one of their kin
+	CountsRows    bool     // has an INSERT, UPDATE or DELETE
+
 	// LocalIf has, for each set_config that may or may not end with the transaction, the number of the parameter that
 	// decides it, or else 0.
 	LocalIf []int
@@ -70,6 +78,7 @@ const (
 	Attribute // a column, or a function of the row
 	Type
 	Operator
+	TimeSource // a column that is cast to a time, which reads the clock if it holds a text such as 'now'
 )
 
 // classifier carries a verdict from one statement of a script to the next.
@@ -109,6 +118,9 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 	if c.Script = count > 1; count != 1 {
 		c.Class |= pool.Volatile
 	}
+	if c.RollsBack && !c.Script {
+		c.Class |= pool.Rollback
+	}
 	return c.Verdict
 }
 
@@ -138,12 +150,15 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 	verb := ts.At(0)
 	if verb.Is("set", "reset", "discard") {
 		c.SetsPath = c.SetsPath || slices.ContainsFunc(ts[:min(len(ts), 4)], namesPath)
+		c.setStatement(ts)
+	}
+	if verb.Is("fetch", "execute") { // their columns are those of a cursor or a statement that may be replaced
+		c.Perishable = true
 	}
 	switch {
 	case verb.Is("select", "with", "values", "table", "(", "insert", "update", "delete", "replace", "merge"):
 		return c.query(ts)
-	case verb.Is("begin", "start", "savepoint", "commit", "end", "rollback", "abort", "release"),
-		verb.Is("prepare") && ts.At(1).Is("transaction"):
+	case isBoundary(ts):
 		return c.boundary(ts)
 	case verb.Is("create", "alter", "drop"):
 		return c.definition(ts)
@@ -188,6 +203,8 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		}
 		c.Steps = c.Steps || slices.ContainsFunc(ts, mayCommit)
 		return pool.Write | pool.Doubt
+	case verb.Is("execute") && len(ts) > 1:
+		return pool.Doubt
 	}
 	c.Foreign = true
 	return pool.Doubt
@@ -222,6 +239,7 @@ func (c *classifier) boundary(ts sqltext.Tokens) pool.Class {
 	switch verb := ts[0]; {
 	case verb.Is("begin", "start", "savepoint"):
 		c.inTx = true
+		c.Isolates = c.Isolates || ts.Index("isolation", "deferrable") > 0
 		if ts.At(1).Is("immediate", "exclusive") {
 			return pool.Boundary | pool.NeedsLease | pool.Write
 		}

@@ -40,6 +40,7 @@ func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 		case t.Kind == sqltext.String:
 			if c.dialect == sqltext.Postgres && NamesClock(t.Text[strings.IndexAny(t.Text, "'$")+1:]) {
 				class |= pool.Volatile
+				c.Perishable = true
 			}
 		case !t.IsName():
 		case i == target && target > 0:
@@ -109,6 +110,7 @@ func (c *classifier) keyword(ts sqltext.Tokens, i int, g *group) pool.Class {
 		return pool.Volatile
 	case t.Is("as") && ts.At(g.open-1).Is("cast"):
 		c.typeAt(ts, i+1)
+		c.castTo(ts, i+1, g.open+1, i)
 	case t.Is("into") && !c.procedural:
 		if c.temporary(ts[i+1:]) {
 			c.Replans = true
@@ -141,6 +143,7 @@ func (c *classifier) punctuation(ts sqltext.Tokens, i int) int {
 		return i
 	}
 	if ts[i].Is(":") && ts.At(i+1).Is(":") {
+		c.castTo(ts, i+2, operandBefore(ts, i), i)
 		return max(c.typeAt(ts, i+2)-1, i+1)
 	}
 	operator, end := sqltext.Name{}, i
@@ -217,8 +220,10 @@ func (c *classifier) write(ts sqltext.Tokens, i int, onlyInserts bool) pool.Clas
 	name := c.target(ts, i)
 	if c.dialect == sqltext.Postgres && name.Name == "pg_settings" && builtIn(name) {
 		c.SetsPath, c.lasting = true, false
+		c.setUnknown()
 		return pool.State
 	}
+	c.CountsRows = true
 	if onlyInserts {
 		c.use(Use{Insertion, name, 0})
 	} else {

@@ -291,3 +291,36 @@ func TestFiguresAreTrue(t *testing.T) {
 		})
 	})
 }
+
+func TestPromise12CastsThatNoTextShows(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{})
+	f.MustExec(`CREATE TABLE due AS SELECT 'now' AS word, now() AS at, 1 AS days; CREATE VIEW dates AS SELECT word::timestamp FROM due;
+		CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE moods AS SELECT 'ok'::mood AS m;
+		CREATE FUNCTION roll(mood) RETURNS float8 LANGUAGE sql AS 'SELECT random()'; CREATE CAST (mood AS float8) WITH FUNCTION roll AS IMPLICIT`)
+	f.request(func(ctx context.Context) {
+		for query, want := range map[string]bool{
+			"SELECT word::timestamptz FROM due": false, "SELECT CAST(trim(d.word) AS time) FROM due d": false, "SELECT date(word) FROM due": false,
+			"SELECT word::text::date FROM due": false, "SELECT w::date FROM (SELECT word w FROM due) s": false, "TABLE dates": false,
+			"SELECT sqrt(m) FROM moods":                false,
+			"SELECT at::date FROM due WHERE word > ''": true, "SELECT date(d.at + days * interval '1 day') FROM due d": true,
+			"SELECT (at AT TIME ZONE 'UTC')::date FROM due": true, "SELECT '2024-01-01'::date FROM due": true,
+		} {
+			require.Equal(t, want, f.cached(ctx, query), query)
+		}
+	})
+}
+
+func TestPromise12APathThatAFunctionSetsIsNoticed(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{Size: 2})
+	f.MustExec(`CREATE SCHEMA s; CREATE TABLE public.t AS SELECT 0.5 AS v; CREATE VIEW s.t AS SELECT random() AS v;
+		CREATE FUNCTION enter() RETURNS int LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'SET search_path = s'; RETURN 1; END $$`)
+	for range 2 {
+		f.request(func(ctx context.Context) {
+			require.True(t, f.cached(ctx, "SELECT v FROM t"))
+			f.text(ctx, "SELECT public.enter()")
+			require.False(t, f.cached(ctx, "SELECT v FROM t"))
+		})
+	}
+}

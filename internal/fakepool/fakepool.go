@@ -71,6 +71,11 @@ type conn struct {
 	inTx      bool
 }
 
+func (c *conn) Rewrite(context.Context, string, []driver.NamedValue) (*pool.Rewritten, error) {
+	return nil, nil
+}
+func (c *conn) Abandon() {}
+
 func (c *conn) Classify(_ context.Context, query string) (pool.Class, error) {
 	if query == "SET" {
 		return pool.State, nil

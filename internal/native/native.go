@@ -6,6 +6,7 @@ import (
 	"database/sql/driver"
 	"encoding/binary"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/jackc/pgx/v5"
@@ -24,6 +25,17 @@ func (*Tag) Value() (driver.Value, error) { return nil, nil }
 type Batch struct {
 	*pgx.Batch
 	Results []Result // of those that ran
+}
+
+// Script returns the batch's texts as one script, in which a text that follows itself stands once.
+func (b *Batch) Script() string {
+	var texts []string
+	for _, q := range b.QueuedQueries {
+		if len(texts) == 0 || texts[len(texts)-1] != q.SQL {
+			texts = append(texts, q.SQL)
+		}
+	}
+	return strings.Join(texts, "\n;")
 }
 
 // Result is one result of a batch.

@@ -6,22 +6,17 @@ import (
 	"database/sql/driver"
 	"errors"
 	"io"
-	"regexp"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/internal/native"
+	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 )
 
-var (
-	errBatchOver = errors.New("dblease: the batch has no more results, or is closed")
-
-	beginsTx = regexp.MustCompile(`^begin\b`) // as Batch.BeginTx writes it
-	endsTx   = regexp.MustCompile(`(?i)^\s*(commit|end|rollback|abort)\b`)
-)
+var errBatchOver = errors.New("dblease: the batch has no more results, or is closed")
 
 // SendBatch is pgxpool.Pool's SendBatch. The whole batch has run, and its results are in memory, when it returns.
 func (s statements) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResults {
@@ -29,21 +24,21 @@ func (s statements) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResult
 	if b.Len() == 0 {
 		return results
 	}
-	// The core sees a script of the batch's texts, and so treats it as the worst of them.
-	var script []string
-	keepsTx := beginsTx.MatchString(b.QueuedQueries[0].SQL)
 	for _, q := range b.QueuedQueries {
-		if q.SQL = s.tx.resolve(q.SQL); len(script) == 0 || script[len(script)-1] != q.SQL {
-			script, keepsTx = append(script, q.SQL), keepsTx && !endsTx.MatchString(q.SQL)
-		}
+		q.SQL = s.tx.resolve(q.SQL)
 	}
-	if keepsTx {
-		if results.tx, results.failure = s.begin(ctx, pgx.TxOptions{}); results.failure != nil {
+	script := results.request.Script() // which the core treats as the worst of its statements
+	// Only a batch that has had a call of BeginTx gets a transaction here, which is a closed one.
+	results.tx = pgx.FailedBatchResults(b, nil).Tx()
+	if results.tx != nil && classify.FateOfTx(sqltext.Postgres, script, false, 1) != classify.Ends {
+		begun, err := s.begin(ctx, pgx.TxOptions{})
+		if err != nil {
+			results.failure = err
 			return results
 		}
-		s = results.tx.(*tx).statements
+		results.tx, s = begun, begun.(*tx).statements
 	}
-	results.failure = s.exec(ctx, strings.Join(script, "\n;"), &results.request)
+	results.failure = s.exec(ctx, script, &results.request)
 	return results
 }
 

@@ -71,6 +71,7 @@ func countHosts(cc *pgx.ConnConfig) int {
 func (p *Pool) installHooks(config *pgxpool.Config) {
 	beforeConnect, beforeClose := config.BeforeConnect, config.BeforeClose
 	p.afterConnect, p.tracer = config.AfterConnect, config.ConnConfig.Tracer
+	p.mode = config.ConnConfig.DefaultQueryExecMode
 	p.hooked = config.PrepareConn != nil || config.BeforeAcquire != nil //nolint:staticcheck // pgxpool still calls it
 	aside := config.ConnConfig.Copy()
 	aside.Tracer = nil
@@ -100,6 +101,7 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 			return errNoneIdle
 		}
 		tap(cc)
+		defer func() { cc.Tracer = newTracer(cc.Tracer) }()
 		if err := p.backoff.holdBack(); err != nil || beforeConnect == nil {
 			return err
 		}
@@ -115,6 +117,7 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 		if s.writable = !readOnly(conn.PgConn()); s.writable {
 			p.wasWritable.Store(true)
 		}
+		s.loan.calls = 0
 		p.backoff.succeed()
 		return p.noteConnected(ctx, conn)
 	}

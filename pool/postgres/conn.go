@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"database/sql/driver"
-	"errors"
 	"slices"
 	"time"
 
@@ -41,6 +40,7 @@ type checkout struct {
 	ran         pool.Class // of the last statement
 	started     time.Time  // of the current statement
 	wasInTx     bool       // when it started
+	boundaries  int        // how many of a script's boundaries have run
 	unsent      bool
 	retire      bool // close the connection rather than reuse it
 	prepares    bool // the holder may have prepared statements of its own
@@ -50,11 +50,16 @@ type checkout struct {
 	wasReadOnly, askedReadOnly bool
 	changes                    schema.Changes[knowledge]
 	sight
-	settings settings
-	pending  []rider // what has yet to be sent of the open transaction
-	guard    []rider // on a standby, what the next statement must be preceded by
-	guarded  shown   // and what that shows
-	wrapped  bool    // the open transaction exists only to carry one statement's settings
+	drift     drift
+	ids       lastIDs
+	discards  []string  // what the current statement must be preceded by
+	nextPlans planScope // that holds once they have run
+	settings  settings
+	pending   []rider // what has yet to be sent of the open transaction
+	guard     []rider // on a standby, what the next statement must be preceded by
+	guarded   shown   // and what that shows
+	wrapped   bool    // the open transaction ends with the current call, as one that only carries its tenant does
+	confined  bool    // the open transaction carries a tenant that statements have set up
 	// abandoned means that a transaction has ended by closing the connection, which then reports it open for ever.
 	abandoned bool
 }
@@ -73,7 +78,7 @@ func (c *conn) Check(ctx context.Context, query string) error {
 func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
 	s, err := c.start(ctx, query, args)
 	if err != nil {
-		return nil, err
+		return nil, c.unwrap(ctx, err)
 	}
 	tag, err := c.perform(ctx, s, args)
 	if c.outdated(s, err) && len(args) > 0 {
@@ -89,7 +94,7 @@ func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue)
 func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue) (pool.Rows, error) {
 	s, err := c.start(ctx, query, args)
 	if err != nil {
-		return nil, err
+		return nil, c.unwrap(ctx, err)
 	}
 	if err = c.open(ctx, s, args); c.outdated(s, err) {
 		err = c.open(ctx, s, args)
@@ -101,43 +106,62 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 }
 
 // Raw implements [pool.Conn]. The native connection is a *pgx.Conn.
-func (c *conn) Raw(ctx context.Context, fn func(native any) error) (err error) {
-	err = c.begin(ctx)
+func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
+	anything := &statement{version: c.pool.schema.Current(), private: true}
+	anything.Class, anything.Script = pool.Doubt, true
+	anything.found.KeepsPlans, anything.found.FoldsSettings = true, true
+	err := c.begin(ctx)
+	if err == nil {
+		err = c.discardLeftovers(ctx, anything)
+	}
+	if err == nil {
+		err = c.lend(ctx, c.keyOf(anything, "").scope)
+	}
 	if err == nil {
 		err = c.goAhead(ctx)
 	}
 	if err != nil {
-		return c.unwrap(ctx, false, c.translate(ctx, err, commitsNothing))
+		return c.unwrap(ctx, c.translate(ctx, err, commitsNothing))
 	}
-	err = errors.New("panicked")
-	c.session.cancels.wire.watch(true)
-	defer func() {
-		c.session.cancels.wire.watch(false)
-		err = c.unwrap(ctx, false, err)
-	}()
-	c.prepares, c.wasReadOnly = true, readOnly(c.pgx.PgConn())
-	err = fn(c.pgx)
-	c.noteReadOnly()
-	c.changes.Add(c.pool.schema.Current(), pool.AllTables())
-	if c.session.cancels.wire.altered.Swap(false) {
-		c.changes.MayHaveAltered(c.pool.schema, c.inTx())
-	}
-	c.murky = true
+	err = c.callRaw(anything, fn)
 	if c.pgx.PgConn().IsBusy() { // fn left rows open
 		_ = c.pgx.Close(ctx)
 	}
 	switch {
 	case c.session.unacked:
-		return outcomeUnknown(cmp.Or(err, ctx.Err(), errUnacknowledged))
+		err = outcomeUnknown(cmp.Or(err, ctx.Err(), errUnacknowledged))
 	case c.pgx.IsClosed() && !c.wasInTx && err != nil:
-		return outcomeUnknown(err)
+		err = outcomeUnknown(err)
+	case c.session.loan.refused:
+		err = errOutlasts
 	}
-	return err
+	return c.unwrap(ctx, err)
+}
+
+// callRaw calls the user's function, and notes what it may have done, also if it panics.
+func (c *conn) callRaw(anything *statement, fn func(native any) error) error {
+	wire, loan := c.session.cancels.wire, &c.session.loan
+	c.prepares, c.wasReadOnly = true, readOnly(c.pgx.PgConn())
+	loan.confined, loan.refused = c.carriesTenant(), false
+	wire.watch(true)
+	defer func() {
+		wire.watch(false)
+		loan.confined = false
+		c.noteReadOnly()
+		c.follow(anything)
+		c.drift.shapedPlans = true
+		c.ran = 0
+		if wire.altered.Swap(false) {
+			c.changes.MayHaveAltered(c.pool.schema, c.inTx())
+		}
+	}()
+	return fn(c.pgx)
 }
 
 // begin opens any call that talks to the server.
 func (c *conn) begin(ctx context.Context) error {
 	c.ran, c.unsent, c.wasInTx, c.started = 0, false, c.inTx(), time.Now()
+	c.boundaries, c.confined = 0, c.confined && c.wasInTx
 	c.session.unacked, c.session.cancels.sent = false, false
 	return c.ensureAlive(ctx)
 }
@@ -157,7 +181,7 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 	if err := c.checkLocal(s, args); err != nil {
 		return nil, err
 	}
-	if c.settings.key != "" && (s.Restarts || s.Chains) {
+	if c.carriesTenant() && (s.Restarts || s.Chains) {
 		return nil, errOutlasts
 	}
 	if c.prepares = c.prepares || s.Prepares; s.Schema {
@@ -166,7 +190,11 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 	if s.Class.Has(pool.State | pool.Doubt) {
 		c.wasReadOnly = readOnly(c.pgx.PgConn())
 	}
-	return s, c.translate(ctx, c.begin(ctx), commitsNothing)
+	err = c.begin(ctx)
+	if err == nil {
+		err = c.discardLeftovers(ctx, s)
+	}
+	return s, c.translate(ctx, err, commitsNothing)
 }
 
 // outdated reports whether the server refused a kept statement because another process changed the schema. Nothing
@@ -183,7 +211,7 @@ func (c *conn) finish(ctx context.Context, s *statement, err error) error {
 	}
 	c.guard = nil
 	c.follow(s)
-	c.murky = c.murky || s.Class.Has(pool.Doubt)
+	c.noteDiscards(err)
 	if err == nil {
 		c.session.lastUsed = time.Now()
 		if s.Class.Has(pool.State | pool.Doubt) {
@@ -193,10 +221,11 @@ func (c *conn) finish(ctx context.Context, s *statement, err error) error {
 	if code := dberrors.Code(err); code == codeNoFunction || code == codeNoTable {
 		c.pool.schema.Doubt() // so that it is known as soon as it is made
 	}
-	if !c.wasInTx && c.inTx() { // a BEGIN statement
+	if !c.wasInTx && c.pgx.PgConn().TxStatus() == 'T' { // a BEGIN statement
 		c.pending = slices.Clone(c.settings.local)
 	}
-	return c.unwrap(ctx, s.Class.Has(pool.Boundary), c.translate(ctx, err, c.stake(s)))
+	c.settleScript(s, err)
+	return c.unwrap(ctx, c.translate(ctx, err, c.stake(s)))
 }
 
 // stake says what a statement that has just run may have committed.
@@ -219,7 +248,7 @@ func (c *conn) Status() pool.Status {
 	inTx := c.inTx() && !c.wrapped
 	broken := c.pgx.IsClosed() || c.retire && !inTx
 	return pool.Status{
-		Seen: c.ran, Slot: c.slot, InTx: inTx, Broken: broken, Dirty: c.pool.alwaysReset, Unsent: c.unsent && broken, Blocker: -1,
+		Seen: c.ran, Slot: c.slot, InTx: inTx, Broken: broken, Unsent: c.unsent && broken, Blocker: -1,
 	}
 }
 
@@ -237,7 +266,7 @@ func (c *conn) Release(dirty bool) {
 		c.ownPath.temporary = false
 		_ = c.keepUp(ctx) // so that the next holder does not pay for it; after a failure, that one tries again
 	}
-	dirty = dirty || c.pool.alwaysReset
+	dirty = dirty || c.pool.alwaysReset || c.drift.needsReset
 	if dirty || c.retire {
 		ctx, cancel := context.WithTimeout(context.Background(), c.pool.patience())
 		defer cancel()

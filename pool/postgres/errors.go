@@ -23,6 +23,7 @@ const (
 	codeReadOnly          = "25006"
 	codeProtocol          = "08P01"
 	codeNoStatement       = "26000"
+	codeHasStatement      = "42P05"
 	codeNoTable           = "42P01"
 	codeNoFunction        = "42883"
 	codeNotSupported      = "0A000"
@@ -32,7 +33,10 @@ const (
 
 var encodePosition = regexp.MustCompile(`^failed to encode args\[\d+\]`)
 
-var errUnacknowledged = errors.New("the wait for a standby to confirm the commit was cancelled")
+var (
+	errUnacknowledged = errors.New("the wait for a standby to confirm the commit was cancelled")
+	errPanicked       = errors.New("panicked")
+)
 
 // stake says what a call may have committed by the time it fails.
 type stake uint8
@@ -73,6 +77,9 @@ func (c *conn) translate(ctx context.Context, err error, at stake) error {
 		if c.session.writable {
 			c.pool.pgx.Reset() // the other connections lead to the same server
 		}
+	case (code == codeNoStatement || code == codeHasStatement) && strings.Contains(err.Error(), keptPrefix):
+		return fmt.Errorf("dblease: the server's prepared statements are not those that this connection made. If PgBouncer or "+
+			"another transaction pooler stands in front of it, add pgbouncer=true to the URL, or set Config.TransactionPooling: %w", err)
 	case code == "" && strings.Contains(err.Error(), " to encode "):
 		what := strings.TrimPrefix(encodePosition.FindString(err.Error()), "failed to encode")
 		return &veiled{"dblease: pgx cannot encode the argument" + what + " as its parameter's type", []error{err}}

@@ -3,12 +3,16 @@ package postgres
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
-	"strconv"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/dblease/dblease/pool"
 )
 
 // pgx keeps one prepared statement for each text, and can drop them only all together, with a DEALLOCATE that also drops
@@ -18,7 +22,17 @@ import (
 const keptPrefix = "dblease_"
 
 // keptKey names a kept statement. Its scope holds whatever else decided how the server read the text.
-type keptKey struct{ scope, query string }
+type keptKey struct {
+	scope, query string
+	own          bool // it is not shared between holders
+}
+
+// name returns the statement's name on the server. Behind a transaction pooler that nobody has declared, a name may reach
+// another client's statement, so two statements have the same name only if they mean the same.
+func (k keptKey) name() string {
+	sum := sha256.Sum256([]byte(k.scope + "\x00\x00" + k.query))
+	return keptPrefix + hex.EncodeToString(sum[:20])
+}
 
 // kept is a statement that the server has described, and on a direct connection has also kept under a name.
 type kept struct {
@@ -30,11 +44,14 @@ type kept struct {
 
 // keeper holds the kept statements of one session.
 type keeper struct {
-	statements *simplelru.LRU[keptKey, *kept] // nil if the configuration asks for none
-	named      bool
-	version    *version // of the schema under which they were prepared
-	serial     int
-	closing    []string // names that the server still has, to be closed along with the next Parse
+	// Both are nil if the configuration asks for none. The second holds those that were parsed under temporary objects or
+	// settings of the holder's own.
+	shared, own *simplelru.LRU[keptKey, *kept]
+	ownScope    string // stands for those objects and settings as they are now; it is made when first needed
+
+	named   bool
+	version *version // of the schema under which they were prepared
+	closing []string // names that the server still has, to be closed along with the next Parse
 }
 
 func (k *keeper) init(cc *pgx.ConnConfig) {
@@ -45,40 +62,86 @@ func (k *keeper) init(cc *pgx.ConnConfig) {
 	case pgx.QueryExecModeCacheDescribe:
 		capacity = cc.DescriptionCacheCapacity
 	}
-	k.statements, _ = simplelru.NewLRU(capacity, func(_ keptKey, s *kept) { // nil for a capacity of 0
+	evicted := func(_ keptKey, s *kept) {
 		if s.Name != "" {
 			k.closing = append(k.closing, s.Name)
 		}
-	})
+	}
+	k.shared, _ = simplelru.NewLRU(capacity, evicted) // nil for a capacity of 0
+	k.own, _ = simplelru.NewLRU(capacity, evicted)
 }
 
 func (k *keeper) forget() {
-	if k.statements != nil {
-		k.statements.Purge()
+	if k.shared != nil {
+		k.shared.Purge()
+	}
+	k.renew()
+}
+
+// renew follows a change to the session's temporary objects or settings.
+func (k *keeper) renew() {
+	k.ownScope = ""
+	if k.own != nil {
+		k.own.Purge()
+	}
+}
+
+func (k *keeper) uniqueScope() string {
+	if k.ownScope == "" {
+		k.ownScope = rand.Text()
+	}
+	return k.ownScope
+}
+
+func (k *keeper) listOf(key keptKey) *simplelru.LRU[keptKey, *kept] {
+	if key.own {
+		return k.own
+	}
+	return k.shared
+}
+
+func (k *keeper) remove(key keptKey) {
+	if list := k.listOf(key); list != nil {
+		list.Remove(key)
 	}
 }
 
 // onServer returns how many statements the server should have.
 func (k *keeper) onServer() int {
-	if !k.named || k.statements == nil {
+	if !k.named || k.shared == nil {
 		return 0
 	}
-	return k.statements.Len() + len(k.closing)
+	return k.shared.Len() + k.own.Len() + len(k.closing)
 }
 
-// prepare finds or makes the kept statement for a key.
-func (c *conn) prepare(ctx context.Context, key keptKey) (s *kept, err error) {
+// keyOf returns the key for a statement, or for one of the texts of a batch.
+func (c *conn) keyOf(s *statement, query string) keptKey {
 	k := &c.session.keeper
 	if current := c.pool.schema.Current(); k.version != current {
 		k.forget()
 		k.version = current
 	}
-	if s, ok := k.statements.Get(key); ok {
-		return s, nil
+	key := keptKey{scope: s.scope + c.settings.builtin, query: query, own: !c.shares(s)}
+	if s.found.FoldsSettings || s.Class.Has(pool.Doubt) && s.private {
+		key.scope += c.settings.custom
 	}
-	name := ""
-	if k.serial++; k.named {
-		name = keptPrefix + strconv.Itoa(k.serial)
+	if key.own {
+		key.scope += k.uniqueScope()
+	}
+	return key
+}
+
+// prepare finds or makes the statement for a key. Unless it may keep that, it only has the server describe it.
+func (c *conn) prepare(ctx context.Context, key keptKey, keep bool) (s *kept, err error) {
+	list, name := c.session.listOf(key), ""
+	keep = keep && list != nil
+	if keep {
+		if s, ok := list.Get(key); ok {
+			return s, nil
+		}
+	}
+	if keep && c.session.named {
+		name = key.name()
 	}
 	if tracer, ok := c.pool.tracer.(pgx.PrepareTracer); ok {
 		ctx = tracer.TracePrepareStart(ctx, c.pgx, pgx.TracePrepareStartData{Name: name, SQL: key.query})
@@ -93,7 +156,9 @@ func (c *conn) prepare(ctx context.Context, key keptKey) (s *kept, err error) {
 		s.formats[decodedRows] = append(s.formats[decodedRows], binaryFormat(field.DataTypeOID))
 		s.formats[nativeRows] = append(s.formats[nativeRows], c.pgx.TypeMap().FormatCodeForOID(field.DataTypeOID))
 	}
-	k.statements.Add(key, s)
+	if keep {
+		list.Add(key, s)
+	}
 	return s, nil
 }
 

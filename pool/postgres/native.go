@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"database/sql/driver"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -66,11 +65,16 @@ func (c *conn) runBatch(ctx context.Context, s *statement, b *native.Batch) (err
 			return err
 		}
 	}
+	c.noteDrift(s) // its later statements run under whatever its earlier ones set
 	// Each goes into the batch as it is prepared, and preparing sends what is pending. So all are prepared first.
 	answers := make([]answer, b.Len())
 	for i, q := range b.QueuedQueries {
-		if answers[i] = c.newAnswer(ctx, s, q.SQL); answers[i].ready(q.Arguments) != nil {
-			return answers[i].err
+		a := &answers[i]
+		*a = c.newAnswer(ctx, s, q.SQL)
+		a.args = q.Arguments
+		a.perishable = a.perishable || s.Sets|s.found.Sets != 0 // so it is parsed only once they have run
+		if err := a.ready(); err != nil {
+			return err
 		}
 	}
 	riders := c.riders()
@@ -92,6 +96,9 @@ func (c *conn) runBatch(ctx context.Context, s *statement, b *native.Batch) (err
 			result.Rows = append(result.Rows, native.Pack(reader.Values()))
 		}
 		if result.Tag, err = reader.Close(); err == nil {
+			if n := len(b.Results); n == 0 || q.SQL != b.QueuedQueries[n-1].SQL { // as in the batch's script
+				c.countBoundary(result.Tag)
+			}
 			b.Results = append(b.Results, result)
 		}
 		if traced {
@@ -107,19 +114,11 @@ func (c *conn) runBatch(ctx context.Context, s *statement, b *native.Batch) (err
 }
 
 func (c *conn) copyFrom(ctx context.Context, s *statement, r *native.Copy) (err error) {
-	if err := c.goAhead(ctx); err != nil {
+	if err := c.lend(ctx, c.keyOf(s, "").scope); err != nil { // pgx keeps the types of the columns
 		return err
 	}
-	// pgx keeps the types of the columns under this text, and drops them only when a run of it fails. So one is made to
-	// fail, unrun, whenever they may be those of another table.
-	columns := make([]string, len(r.Columns))
-	for i, name := range r.Columns {
-		columns[i] = pgx.Identifier{name}.Sanitize()
-	}
-	key := c.newAnswer(ctx, s, "select "+strings.Join(columns, ", ")+" from "+r.Table.Sanitize()).key
-	if last := &c.session.copied; last.key != key || last.version != s.version {
-		_, _ = c.pgx.Exec(ctx, key.query, nil) // it takes no argument
-		last.key, last.version = key, s.version
+	if err := c.goAhead(ctx); err != nil {
+		return err
 	}
 	r.Count, err = c.pgx.CopyFrom(ctx, r.Table, r.Columns, r.Source)
 	return err

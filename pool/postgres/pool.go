@@ -37,6 +37,7 @@ type Pool struct {
 	replica      *replica                                 // nil unless it is one
 	connectAside func(context.Context) (*pgx.Conn, error) // makes a connection outside the pool
 	hooked       bool                                     // a hook of the user's runs at each checkout, and may change the search path
+	mode         pgx.QueryExecMode                        // for statements that name none
 	formats      formats
 	tracer       pgx.QueryTracer // the user's, or nil
 
@@ -45,6 +46,8 @@ type Pool struct {
 
 	lent        atomic.Bool // Pgx has been called, so others may hold its connections
 	wasWritable atomic.Bool // some connection has been able to write
+	cachesIDs   atomic.Bool // some sequence of the database has a CACHE
+	asksForIDs  atomic.Bool // some statement has called lastval or currval
 }
 
 // Option adjusts a pool.
@@ -56,8 +59,8 @@ func Configure(fn func(*pgxpool.Config)) Option {
 	return func(p *Pool) { p.configure = append(p.configure, fn) }
 }
 
-// WithAlwaysReset resets every connection at release, for a round trip each. Use it when views, triggers or policies
-// call functions that set connection state, which no statement's text shows.
+// WithAlwaysReset resets every connection at release, for a round trip each. Use it when a function sets
+// connection state though it is declared IMMUTABLE, or is written in C and declared STABLE.
 func WithAlwaysReset() Option { return func(p *Pool) { p.alwaysReset = true } }
 
 // Open makes a pool and one connection, so that a wrong address or password fails here.

@@ -2,9 +2,14 @@ package postgres
 
 import (
 	"context"
+	"math"
 	"slices"
 
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
 )
 
 // BEGIN, SAVEPOINT and settings are not sent by themselves. They ride along with the next statement, in one pipeline. If
@@ -22,13 +27,20 @@ func (c *conn) unbegun() bool { return len(c.pending) > 0 && c.pgx.PgConn().TxSt
 
 // riders returns what must precede a statement.
 func (c *conn) riders() []rider {
+	riders := c.pending
 	if c.settings.key != "" && len(c.pending) == 0 && c.pgx.PgConn().TxStatus() == 'I' {
-		return append(slices.Clip(c.guard), c.settings.alone)
+		riders = append(slices.Clip(c.guard), c.settings.alone)
+	} else if c.guard != nil {
+		riders = c.guard // a standby runs no transaction
 	}
-	if c.guard != nil {
-		return c.guard // a standby runs no transaction
+	for _, discard := range c.discards {
+		riders = append(slices.Clip(riders), rider{sql: discard})
 	}
-	return c.pending
+	return riders
+}
+
+func (c *conn) hasRiders() bool {
+	return len(c.pending) > 0 || c.settings.key != "" && !c.inTx() || len(c.discards) > 0
 }
 
 // board returns a batch that starts with the riders.
@@ -79,24 +91,67 @@ func (c *conn) goAhead(ctx context.Context) error {
 		c.pending = slices.Concat([]rider{{sql: "BEGIN"}}, c.settings.local, c.guard)
 		c.wrapped, c.wasInTx = true, true
 	}
-	return c.flush(ctx)
+	if err := c.flush(ctx); err != nil {
+		return err
+	}
+	return c.discardNow(ctx)
 }
 
-// unwrap ends the transaction that goAhead opened, unless a script has taken it over, and returns the caller's error.
-func (c *conn) unwrap(ctx context.Context, takenOver bool, err error) error {
+// unwrap ends a transaction that must not outlast the current call, and returns the caller's error.
+func (c *conn) unwrap(ctx context.Context, err error) error {
 	if !c.wrapped {
 		return err
 	}
 	ran := c.ran
-	defer func() { c.ran = ran }()
-	switch c.wrapped = false; {
-	case !c.inTx(), takenOver && len(c.pending) == 0:
+	switch {
+	case !c.inTx():
 	case err == nil:
-		return c.Commit(ctx, 0)
+		err = c.Commit(ctx, 0)
 	default:
 		_ = c.Rollback(0) // at this depth it cannot fail
 	}
+	c.wrapped, c.ran = false, ran
 	return err
+}
+
+// settleScript decides what becomes of a transaction that is open after a script or a batch. One that the script began and meant
+// to end is rolled back if the script failed. One that it meant to leave open is the caller's.
+func (c *conn) settleScript(s *statement, err error) {
+	if !s.Class.Has(pool.Boundary) || !c.inTx() || err == nil && !c.wrapped {
+		return
+	}
+	if err == nil {
+		c.boundaries = math.MaxInt
+	} else if !c.wasInTx {
+		c.boundaries = max(c.boundaries, 1) // pgx does not tell how far a script with arguments has got
+	}
+	switch classify.FateOfTx(sqltext.Postgres, s.query, c.wasInTx && !c.wrapped, c.boundaries) {
+	case classify.LeavesOpen:
+		c.wrapped = false
+	case classify.Ends:
+		c.wrapped = true
+	}
+}
+
+// Confine implements [pool.Settler].
+func (c *conn) Confine(lone bool) { c.confined, c.wrapped = true, lone }
+
+// carriesTenant reports whether a statement would lose its tenant by ending the transaction that it runs in.
+func (c *conn) carriesTenant() bool { return c.settings.key != "" || c.confined && c.inTx() }
+
+// Abandon implements [pool.Conn].
+func (c *conn) Abandon() {
+	c.answer, c.guard, c.discards = answer{}, nil, nil
+	defer func() {
+		if c.wrapped || c.pgx.PgConn().IsBusy() {
+			c.abandoned = c.wrapped
+			c.wrapped = false
+			_ = c.pgx.Close(endedContext())
+		}
+	}()
+	if !c.pgx.PgConn().IsBusy() {
+		_ = c.unwrap(context.Background(), errPanicked) // which calls the user's tracer, and so may panic again
+	}
 }
 
 // unqueue drops a level of which the server has not heard, and reports whether there was one.

@@ -39,7 +39,7 @@ func (c *conn) open(ctx context.Context, s *statement, args []driver.NamedValue)
 	}
 	if fields := r.native.FieldDescriptions(); !r.shape.matches(fields) {
 		if r.shape != nil && k.Name == "" {
-			c.session.statements.Remove(c.answer.key) // behind a pooler, nothing else shows that its columns have changed
+			c.session.remove(c.answer.key) // behind a pooler, nothing else shows that its columns have changed
 		}
 		if tag != nil {
 			r.shape = c.nativeShape(fields)

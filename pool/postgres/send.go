@@ -35,12 +35,14 @@ const (
 
 // answer is a statement that this package sends itself, and the reply to it.
 type answer struct {
-	conn   *conn
-	ctx    context.Context
-	key    keptKey
-	args   []any
-	kept   *kept // nil if it goes with no description
-	traced bool
+	conn *conn
+	ctx  context.Context
+	key  keptKey
+	args []any
+	options
+	perishable bool  // it must not be kept
+	kept       *kept // nil if it goes with no description
+	traced     bool
 
 	reader *pgconn.ResultReader      // nil if nothing was sent, and once it is closed
 	batch  *pgconn.MultiResultReader // that the reader is part of, if there were riders
@@ -49,43 +51,36 @@ type answer struct {
 }
 
 func (c *conn) newAnswer(ctx context.Context, s *statement, query string) answer {
-	a := answer{conn: c, ctx: ctx, key: keptKey{s.scope + c.settings.scope, query}}
-	if s.private {
-		a.key.scope += c.session.nonce
-	}
+	a := answer{conn: c, ctx: ctx, key: c.keyOf(s, query), perishable: s.Perishable || s.found.Perishable}
+	a.mode = c.pool.mode
 	return a
 }
 
-// send sends a statement, through pgx where that must interpret the text or an option.
+// send sends a statement, through pgx where that must interpret the text.
 func (c *conn) send(ctx context.Context, s *statement, named []driver.NamedValue, want wanted) reply {
-	c.args = c.args[:0]
-	for _, arg := range named {
-		c.args = append(c.args, arg.Value)
-	}
+	c.args = appendValues(c.args[:0], named)
 	a := &c.answer
 	*a = c.newAnswer(ctx, s, s.query)
-	riders, simple := len(c.pending) > 0 || c.settings.key != "" && !c.inTx(), want == noRows && len(c.args) == 0
-	if !sendsItself(s, c.args) || c.session.statements == nil || simple && (!riders || s.Script) || s.Steps && riders {
+	a.args = a.take(c.args, want)
+	simple := want == noRows && len(a.args) == 0 // pgx sends such a statement as it is, and so it may be a script
+	extended := a.mode >= pgx.QueryExecModeCacheStatement && a.mode <= pgx.QueryExecModeExec
+	switch {
+	case s.First == "", s.Foreign, !s.Script && s.Class.Has(pool.Boundary), !extended && !simple:
+		return c.sendThroughPgx(ctx, s, want) // a text that is not known here may be the name of a statement of pgx's
+	case simple && (s.Script || s.Steps || !c.hasRiders()):
 		return c.sendThroughPgx(ctx, s, want)
+	case s.Steps: // it could commit, and go on without its settings
+		if a.err = c.goAhead(ctx); a.err != nil {
+			return a
+		}
 	}
 	if tracer := c.pool.tracer; tracer != nil {
 		a.ctx, a.traced = tracer.TraceQueryStart(ctx, c.pgx, pgx.TraceQueryStartData{SQL: s.query, Args: c.args}), true
 	}
-	if simple || a.ready(c.args) == nil {
+	if simple || a.ready() == nil {
 		a.err = a.execute(want)
 	}
 	return a
-}
-
-func sendsItself(s *statement, args []any) bool {
-	for _, arg := range args[:min(len(args), 2)] {
-		switch arg.(type) {
-		case pgx.QueryExecMode, pgx.QueryResultFormats, pgx.QueryResultFormatsByOID:
-			return false
-		}
-	}
-	// A text that is not known here may be the name of a statement of pgx's.
-	return s.First != "" && !s.Foreign && (s.Script || !s.Class.Has(pool.Boundary))
 }
 
 func (c *conn) sendThroughPgx(ctx context.Context, s *statement, want wanted) reply {
@@ -98,8 +93,13 @@ func (c *conn) sendThroughPgx(ctx context.Context, s *statement, want wanted) re
 	if a.err != nil {
 		return a
 	}
-	if c.session.named && (want != noRows || len(c.args) > 0) {
-		c.args = slices.Insert(c.args, 0, any(pgx.QueryExecModeDescribeExec)) // nothing would outdate what pgx kept
+	if want == noRows && len(a.args) == 0 && s.Script && s.Class.Has(pool.Boundary) {
+		a.tag, a.err = c.runScript(ctx, s.query)
+		return a
+	}
+	if a.mode >= pgx.QueryExecModeCacheStatement && a.mode <= pgx.QueryExecModeDescribeExec {
+		// What pgx cached would answer for every tenant, and what it only described might be gone behind a pooler.
+		c.args = slices.Insert(c.args, len(c.args)-len(a.args), any(pgx.QueryExecModeExec))
 	}
 	switch want {
 	case noRows:
@@ -108,22 +108,40 @@ func (c *conn) sendThroughPgx(ctx context.Context, s *statement, want wanted) re
 	case decodedRows:
 		c.args = slices.Insert(c.args, 0, c.pool.formats.option(c.pgx.PgConn()))
 	}
-	rows, _ := c.pgx.Query(ctx, s.query, c.args...) // the error comes with the rows
+	rows, err := c.pgx.Query(ctx, s.query, c.args...)
+	if err != nil { // such rows have no reader, and panic when asked for their columns
+		rows.Close()
+		a.err = err
+		return a
+	}
 	return rows
 }
 
-// ready rewrites the statement if its first argument asks for that, and prepares it.
-func (a *answer) ready(args []any) error {
-	c := a.conn
-	if a.args = args; len(args) > 0 {
-		if rewriter, ok := args[0].(pgx.QueryRewriter); ok {
-			if a.key.query, a.args, a.err = rewriter.RewriteQuery(a.ctx, c.pgx, a.key.query, args[1:]); a.err != nil {
-				a.err = fmt.Errorf("rewrite query failed: %w", a.err)
-			}
-		}
+// runScript is pgx's Exec for a script, and also counts the boundaries that it gets past.
+func (c *conn) runScript(ctx context.Context, script string) (tag pgconn.CommandTag, err error) {
+	if tracer := c.pool.tracer; tracer != nil {
+		ctx = tracer.TraceQueryStart(ctx, c.pgx, pgx.TraceQueryStartData{SQL: script})
+		defer func() { tracer.TraceQueryEnd(ctx, c.pgx, pgx.TraceQueryEndData{CommandTag: tag, Err: err}) }()
 	}
-	if a.err == nil && c.session.statements != nil {
-		a.kept, a.err = c.prepare(a.ctx, a.key)
+	results := c.pgx.PgConn().Exec(ctx, script)
+	for results.NextResult() {
+		tag, _ = results.ResultReader().Close() // Close below repeats any error
+		c.countBoundary(tag)
+	}
+	return tag, results.Close()
+}
+
+func (c *conn) countBoundary(tag pgconn.CommandTag) {
+	switch tag.String() {
+	case "BEGIN", "START TRANSACTION", "SAVEPOINT", "RELEASE", "COMMIT", "ROLLBACK", "PREPARE TRANSACTION":
+		c.boundaries++
+	}
+}
+
+// ready prepares the statement, if its mode needs a description.
+func (a *answer) ready() error {
+	if a.mode <= pgx.QueryExecModeDescribeExec {
+		a.kept, a.err = a.conn.prepare(a.ctx, a.key, !a.perishable && a.mode != pgx.QueryExecModeDescribeExec)
 	}
 	return a.err
 }
@@ -136,6 +154,12 @@ func (a *answer) encode(want wanted) (formats []int16, err error) {
 		return nil, c.builder.Build(c.pgx.TypeMap(), nil, a.args)
 	case len(a.args) != len(s.ParamOIDs):
 		return nil, fmt.Errorf("expected %d arguments, got %d", len(s.ParamOIDs), len(a.args))
+	case a.byOID != nil:
+		for _, field := range s.Fields {
+			formats = append(formats, a.byOID[field.DataTypeOID])
+		}
+	case want == nativeRows && a.formats != nil:
+		formats = a.formats
 	case want == nativeRows || c.pool.formats.binary(c.pgx.PgConn()):
 		formats = s.formats[want]
 	}
@@ -172,6 +196,8 @@ func (a *answer) execute(want wanted) (err error) {
 	formats, err := a.encode(want)
 	switch pg := c.pgx.PgConn(); {
 	case err != nil:
+	case s == nil:
+		a.reader = pg.ExecParams(a.ctx, a.key.query, b.ParamValues, nil, b.ParamFormats, nil)
 	case s.Name == "":
 		a.reader = pg.ExecParams(a.ctx, s.SQL, b.ParamValues, s.ParamOIDs, b.ParamFormats, formats)
 	default:
@@ -207,7 +233,7 @@ func (a *answer) Close() {
 		a.err = cmp.Or(a.err, a.batch.Close())
 	}
 	if a.reader, a.batch = nil, nil; a.err != nil && a.kept != nil && mayBeOutdated(a.err) {
-		a.conn.session.statements.Remove(a.key)
+		a.conn.session.remove(a.key)
 	}
 	if a.traced {
 		a.traced = false

@@ -3,7 +3,6 @@ package postgres
 import (
 	"context"
 	"errors"
-	"strconv"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -17,25 +16,17 @@ const sessionKey = "dblease"
 // session is what stays with a physical connection from one checkout to the next.
 type session struct {
 	keeper
-	parsed settings      // the last that a holder used, which the next is likely to use too
-	shown  shown         // if its server is a standby
-	types  *native.Types // made when leasepgx first needs them
-	copied struct {      // by the last COPY of leasepgx
-		key     keptKey
-		version *version
-	}
-	nonce    string     // stands for its temporary objects, as they are now
-	path     searchPath // while no holder has changed it
-	lastUsed time.Time
-	writable bool // as the server reported once the connection was set up
-	unacked  bool // the server has given up waiting for a standby to confirm a commit
-	cancels  canceller
-}
-
-// renew follows a change to the session's temporary objects.
-func (s *session) renew() {
-	s.serial++
-	s.nonce = strconv.Itoa(s.serial)
+	parsed     settings      // the last that a holder used, which the next is likely to use too
+	shown      shown         // if its server is a standby
+	types      *native.Types // made when leasepgx first needs them
+	loan       loan
+	path       searchPath // while no holder has changed it
+	lastUsed   time.Time
+	writable   bool // as the server reported once the connection was set up
+	unacked    bool // the server has given up waiting for a standby to confirm a commit
+	plans      planScope
+	earlierIDs bool // lastval and currval may give an earlier holder's values
+	cancels    canceller
 }
 
 // sessionOf returns the connection's session. It is made on first use, which may be while pgx is still connecting.
@@ -66,6 +57,9 @@ func (c *conn) attach(ctx context.Context, limit time.Duration) error {
 	case err == nil:
 		c.checkout = checkout{held: held, pgx: held.Conn()}
 		c.session = sessionOf(c.pgx.PgConn())
+		if p.hooked && c.session.loan.calls > 0 { // a hook has sent statements, which may have set a role
+			c.drift.lasting = unseenSettings
+		}
 		return nil
 	case ctx.Err() != nil:
 		return ctx.Err()
@@ -88,6 +82,11 @@ func (p *Pool) takenByOthers() bool {
 
 func (c *conn) detach() {
 	c.warm = !c.pgx.IsClosed()
+	c.leaveLeftovers()
+	if c.drift.changed() != 0 {
+		c.session.renew()
+	}
+	c.session.loan.calls = 0
 	c.held.Release()
 	c.checkout = checkout{}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 )
@@ -18,17 +19,18 @@ var (
 	// listItem matches the next name of a list such as search_path, as the server splits it.
 	listItem = regexp.MustCompile(`^\s*("(?:[^"]|"")*"|[^\s,"][^\s,]*)\s*(,|$)`)
 
-	errOutlasts = errors.New("dblease: this statement goes on after ending a transaction, and its settings would end " +
-		"there. Send each transaction by itself, or use a context with no settings")
+	errOutlasts = errors.New("dblease: this call goes on after ending a transaction, and its tenant's settings would end " +
+		"there. Send each transaction by itself, or use a context with no tenant")
 )
 
 // settings is a checked [pool.Settings], in the forms in which it is sent. It never changes.
 type settings struct {
-	key   pool.Settings
-	alone rider   // for a statement outside a transaction
-	local []rider // for a transaction, whose snapshot a call of set_config would take
-	path  string  // those that decide the search path
-	scope string  // those that may change how the server reads a statement
+	key     pool.Settings
+	alone   rider   // for a statement outside a transaction
+	local   []rider // for a transaction, whose snapshot a call of set_config would take
+	path    string  // those that decide the search path
+	builtin string  // those that may change how the server reads a statement
+	custom  string  // those that only functions read
 }
 
 // UseSettings implements [pool.Settler].
@@ -65,11 +67,15 @@ func parseSettings(key pool.Settings) (settings, error) {
 		}
 		next.local, next.alone.params = append(next.local, rider{sql: local}), append(next.alone.params, []byte(name), []byte(value))
 		calls = append(calls, fmt.Sprintf("pg_catalog.set_config($%d, $%d, true)", 2*len(calls)+1, 2*len(calls)+2))
-		switch pair := name + "\x00" + value + "\x00"; {
-		case name == "search_path", name == "role":
+		pair := name + "\x00" + value + "\x00"
+		if name == "search_path" || name == "role" {
 			next.path += pair
-		case !strings.Contains(name, ".") && !strings.HasSuffix(name, "_timeout") && name != "application_name":
-			next.scope += pair
+		}
+		switch classify.KindOfSetting(name) {
+		case classify.BuiltinSettings:
+			next.builtin += pair
+		case classify.CustomSettings:
+			next.custom += pair
 		}
 	}
 	next.alone.sql = "SELECT " + strings.Join(calls, ", ")

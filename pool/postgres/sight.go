@@ -44,6 +44,7 @@ type sight struct {
 	pathSet      bool       // the holder may have changed the search path, or made temporary objects
 	ownPath      searchPath // which is then this
 	settingsPath searchPath // otherwise, the one that the settings give
+	pathInDoubt  bool       // a function may have changed it, and the next statement that relies on it must ask
 	localPath    bool       // and the change may end with the transaction
 
 	// What a transaction learns may be of an old snapshot or of its own DDL, so it is kept apart until it is checked.
@@ -212,6 +213,9 @@ func (c *conn) follow(s *statement) {
 	case s.Class.Has(pool.Write):
 		c.changes.Add(s.version, s.found.Writes)
 	}
+	c.noteDrift(s)
+	c.murky = c.murky || c.drift.lasting.Has(unseenSettings)
+	c.pathInDoubt = c.pathInDoubt || s.Class.Has(pool.Doubt)
 	if s.found.MayAlter {
 		c.changes.MayHaveAltered(c.pool.schema, c.inTx())
 	}
@@ -224,15 +228,24 @@ func (c *conn) follow(s *statement) {
 		c.deallocated = true
 	}
 	if s.SetsPath || s.Replans {
-		c.pathSet, c.localPath, c.ownPath.version = true, c.inTx(), nil
+		c.forgetPath()
 	}
 	if s.Schema || s.Class.Has(pool.Boundary) {
 		c.crossBoundary()
+	} else if !c.inTx() {
+		c.settleDrift()
 	}
+}
+
+// forgetPath follows anything that may have changed the search path.
+func (c *conn) forgetPath() {
+	c.pathSet, c.localPath = true, c.inTx()
+	c.pathInDoubt, c.ownPath.version = false, nil
 }
 
 // crossBoundary follows DDL, and anything that may commit or undo it or a change of the search path.
 func (c *conn) crossBoundary() {
+	c.settleDrift()
 	if c.changes.Settle(c.pool.schema, c.inTx()); c.localPath {
 		c.ownPath.version, c.localPath = nil, c.inTx()
 		c.session.renew()

@@ -32,6 +32,9 @@ type statement struct {
 
 type statementKey struct{ path, query string }
 
+// reliesOnPath reports whether another search path could make the statement worse than its verdict says.
+func (s *statement) reliesOnPath() bool { return len(s.Uses) > 0 && !s.Class.Has(pool.Doubt) }
+
 // Classify implements [pool.Conn].
 func (c *conn) Classify(ctx context.Context, query string) (pool.Class, error) {
 	c.unsent, c.last, c.guard = false, nil, nil
@@ -49,10 +52,14 @@ func (c *conn) statement(ctx context.Context, query string) (*statement, error) 
 	}
 	current := c.pool.schema.Current()
 	if path := c.knownPath(current); path != nil && !c.alone(path) {
-		if s, ok := current.Known.statements.Get(statementKey{path.text, query}); ok {
+		if s, ok := current.Known.statements.Get(statementKey{path.text, query}); ok && (!c.pathInDoubt || !s.reliesOnPath()) {
 			c.last, c.lastRan = s, false
 			return s, nil
 		}
+	}
+	if c.pathInDoubt {
+		c.forgetPath()
+		return c.statement(ctx, query)
 	}
 	s := &statement{query: query, version: current, Verdict: classify.Text(sqltext.Postgres, query)}
 	shareable, err := c.judge(ctx, s)
@@ -88,6 +95,9 @@ func (c *conn) judge(ctx context.Context, s *statement) (shareable bool, err err
 			return false, err
 		}
 		// The server will not tell, which is no reason to refuse the statement
+	}
+	if complete {
+		c.pool.cachesIDs.Store(s.found.CachesIDs)
 	}
 	hidden := s.found.Class
 	s.private = !complete || s.found.Temporary

@@ -281,3 +281,11 @@ func (c *conn) Release(dirty bool) {
 	}
 	c.pool.gate.Put(c.item)
 }
+
+// Rewrite implements [pool.Conn]. No argument replaces a statement here.
+func (c *conn) Rewrite(context.Context, string, []driver.NamedValue) (*pool.Rewritten, error) {
+	return nil, nil
+}
+
+// Abandon implements [pool.Conn]. A panic inside the engine has left the connection broken, and any other has left nothing.
+func (c *conn) Abandon() {}

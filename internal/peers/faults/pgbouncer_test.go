@@ -3,6 +3,7 @@ package faults
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -231,4 +232,24 @@ func TestPgBouncersRefusalsAreToldFromItsOutages(t *testing.T) {
 	require.NoError(t, err)
 	defer held.Release()
 	require.ErrorIs(t, f.Ping(), dberrors.ErrUnavailable)
+}
+
+func TestAnUndeclaredPoolerNeverRunsAnotherClientsStatement(t *testing.T) {
+	t.Parallel()
+	url := bouncer(t, "transaction", 2)
+	reader, deleter := open(t, pool.Config{URL: url, Size: 1}), open(t, pool.Config{URL: url, Size: 1})
+	reader.MustExec("INSERT INTO entries VALUES (1), (2), (3)")
+	const read = "SELECT n FROM entries WHERE n = $1"
+	// A transaction keeps the first server connection, so that the other statements move to the second.
+	require.Equal(t, 1, reader.number(t.Context(), read, 1))
+	blocker := connect(t, url+"&default_query_exec_mode=exec")
+	blocker.exec("BEGIN; SELECT 1")
+	deleter.MustExec("DELETE FROM entries WHERE n = $1 RETURNING n", 3)
+	var n int
+	if err := reader.Get(&n, read, 2); err != nil {
+		require.ErrorContains(t, err, "pgbouncer=true")
+	}
+	require.ErrorContains(t, errors.Join(deleter.Get(&n, read, 2), reader.Get(&n, read, 2)), "pgbouncer=true")
+	blocker.exec("COMMIT")
+	require.Equal(t, 2, blocker.number("SELECT count(*) FROM entries"))
 }

@@ -162,7 +162,8 @@ func (h *Holder) afterPanic(c *Call) {
 	if h.Conn == nil {
 		return
 	}
-	if c.Op.IsStatement() && (c.Class != 0 || h.wrapped) {
+	h.Conn.Abandon()
+	if c.Op.IsStatement() && c.Class != 0 {
 		_ = h.conclude(c, errPanicked)
 	}
 	if !h.Conn.Status().Broken {

@@ -24,7 +24,6 @@ type checkout struct {
 	marks     Pins        // State and Doubt, which last until a reset
 	history   history
 	cancelled bool        // a call has failed because its context ended
-	wrapped   bool        // the open transaction exists only to carry the tenant's setup
 	watch     *time.Timer // for LongHold
 }
 

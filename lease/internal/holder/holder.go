@@ -84,6 +84,7 @@ type Holder struct {
 	tx     *Tx // the innermost open level
 	stream *Stream
 	ofConn bool // it has no lease, and has proved to serve a sql.Conn
+	undone bool // a script has failed, and its caller may yet send the ROLLBACK that has been done for it
 	ended  bool // it has cleaned up
 
 	mu       sync.Mutex // guards the fields below, and the state and hooks of each Tx

@@ -50,7 +50,7 @@ func (h *Holder) findPins() Pins {
 	if h.status.InTx || h.tx != nil {
 		pins |= Transaction
 	}
-	if h.status.InTx && h.tx == nil && !h.wrapped {
+	if h.status.InTx && h.tx == nil {
 		pins |= State
 	}
 	if h.stream != nil && h.stream.short() {

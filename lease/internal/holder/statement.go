@@ -24,6 +24,9 @@ var (
 
 // statement finds out what the call's statement is, and runs it.
 func (h *Holder) statement(c *Call) (err error) {
+	if err := h.rewrite(c); err != nil {
+		return err
+	}
 	if err := h.classify(c); err != nil {
 		return err
 	}
@@ -37,10 +40,14 @@ func (h *Holder) statement(c *Call) (err error) {
 	// and its options must come before the setup's queries.
 	needsTx := !h.status.InTx && h.env.Scoping.NeedsTx(&h.Session)
 	begins := c.Class == pool.Boundary|pool.NeedsLease
-	if needsTx && !begins {
-		if err := h.wrap(c); err != nil {
-			return err
-		}
+	switch {
+	case needsTx && !begins:
+		err = h.wrap(c)
+	case h.undone && c.Class.Has(pool.Rollback) && !h.status.InTx:
+		err = h.Conn.Begin(c.Ctx, 0, sql.TxOptions{ReadOnly: true}) // for the ROLLBACK to end
+	}
+	if err != nil {
+		return err
 	}
 	switch c.Op {
 	case Exec:
@@ -55,13 +62,25 @@ func (h *Holder) statement(c *Call) (err error) {
 	}
 	failure := c.Failure(err)
 	if needsTx && begins && failure == nil {
-		err = h.env.Scoping.Begun(c.Ctx, &h.Session)
+		err = h.env.Scoping.Begun(c.Ctx, &h.Session, false)
 		failure = err
 	}
 	if final := h.conclude(c, failure); err != nil || final != failure || c.Result.Rows == 0 || c.Class.Has(pool.Write) {
 		return final
 	}
 	return nil // the rows before any failure come first
+}
+
+// rewrite lets the call's arguments replace its statement. The cache has been asked for the old one, so it must not keep the answer.
+func (h *Holder) rewrite(c *Call) error {
+	if len(c.Args) == 0 {
+		return nil
+	}
+	rewritten, err := h.Conn.Rewrite(c.Ctx, c.Query, c.Args)
+	if rewritten != nil {
+		c.Query, c.Args, c.Keep = rewritten.Query, rewritten.Args, false
+	}
+	return err
 }
 
 // classify refuses a statement that would not mean here what its author meant.
@@ -101,14 +120,12 @@ func (h *Holder) keeps(c *Call) bool {
 	return h.ofConn
 }
 
+// wrap begins a transaction that carries the tenant's setup, and ends with the call.
 func (h *Holder) wrap(c *Call) error {
 	if err := h.Conn.Begin(c.Ctx, 0, sql.TxOptions{}); err != nil {
 		return err
 	}
-	err := h.env.Scoping.Begun(c.Ctx, &h.Session)
-	// A script with boundaries takes the transaction over. Raw is classed as a boundary only in case it is one.
-	h.wrapped = err == nil && (!c.Class.Has(pool.Boundary) || c.Op == Raw)
-	return err
+	return h.env.Scoping.Begun(c.Ctx, &h.Session, true)
 }
 
 // query reads as much of the result as the call wants now.
@@ -151,6 +168,9 @@ func (h *Holder) note(c *Call, err error) bool {
 	if h.history = max(h.history, used); c.Class.Has(pool.Write | pool.Doubt) {
 		h.history = written
 	}
+	if c.Class.Has(pool.Write | pool.Doubt | pool.Boundary) {
+		h.undone = h.status.Undone
+	}
 	c.InTx = h.status.InTx
 	c.Published = c.Published || c.Class.Has(pool.Boundary) || c.Class.Has(pool.Write|pool.Doubt) && !c.InTx
 	return true
@@ -159,15 +179,6 @@ func (h *Holder) note(c *Call, err error) bool {
 // conclude ends a statement that is done with the connection, and returns the error for the caller.
 func (h *Holder) conclude(c *Call, err error) error {
 	c.Sent = h.note(c, err)
-	if h.wrapped {
-		if h.wrapped = false; err == nil {
-			err = h.Conn.Commit(c.Ctx, 0)
-		} else {
-			_ = h.Conn.Rollback(0) // err says why
-		}
-		h.status, c.InTx = h.Conn.Status(), false
-		c.Published = c.Published || c.Class.Has(pool.Write|pool.Doubt)
-	}
 	if h.role != Leased && h.tx == nil && h.status.InTx && !h.status.Broken && !h.keeps(c) {
 		err = cmp.Or(err, h.Conn.Rollback(0), errLeftOpen)
 		h.status = h.Conn.Status()

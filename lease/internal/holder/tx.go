@@ -84,10 +84,11 @@ func (h *Holder) begin(c *Call) error {
 	}
 	err := h.Conn.Begin(c.Ctx, t.depth, c.Opts)
 	if err == nil && t.parent == nil {
-		err = h.env.Scoping.Begun(c.Ctx, &h.Session)
+		err = h.env.Scoping.Begun(c.Ctx, &h.Session, false)
 	}
 	if err == nil {
 		h.tx, h.history, c.Began, c.Class = t, max(h.history, used), t, pool.Boundary
+		h.undone = false
 	}
 	return err
 }

@@ -40,8 +40,9 @@ type Scoping interface {
 	Switch(ctx context.Context, s *Session, key string, hasState, dirty bool) error
 	// NeedsTx reports whether only a transaction can carry the session's key.
 	NeedsTx(s *Session) bool
-	// Begun applies the session's key to a transaction that has just begun. If that fails, it rolls back.
-	Begun(ctx context.Context, s *Session) error
+	// Begun applies the session's key to a transaction that has just begun. If that fails, it rolls back. lone is for
+	// [pool.Settler.Confine].
+	Begun(ctx context.Context, s *Session, lone bool) error
 }
 
 // Session is a connection and the key that it serves. It belongs to the connection's holder.
@@ -89,9 +90,9 @@ func New(info pool.Info, apply Apply) Scoping {
 // onSession applies a key once, and resets the connection before it serves another.
 type onSession struct{ setup }
 
-func (onSession) Allow(pool.Class) error                { return nil }
-func (onSession) NeedsTx(*Session) bool                 { return false }
-func (onSession) Begun(context.Context, *Session) error { return nil }
+func (onSession) Allow(pool.Class) error                      { return nil }
+func (onSession) NeedsTx(*Session) bool                       { return false }
+func (onSession) Begun(context.Context, *Session, bool) error { return nil }
 
 func (o onSession) Switch(ctx context.Context, s *Session, key string, hasState, dirty bool) error {
 	if hasState {
@@ -125,7 +126,7 @@ func (inTransaction) Switch(_ context.Context, s *Session, key string, _, _ bool
 
 func (inTransaction) NeedsTx(s *Session) bool { return s.key != "" }
 
-func (t inTransaction) Begun(ctx context.Context, s *Session) error {
+func (t inTransaction) Begun(ctx context.Context, s *Session, lone bool) error {
 	applied := false
 	defer func() { // also when the setup panics
 		if !applied {
@@ -134,5 +135,8 @@ func (t inTransaction) Begun(ctx context.Context, s *Session) error {
 	}()
 	err := t.run(ctx, t, s)
 	applied = err == nil
+	if settler, ok := s.Conn.(pool.Settler); ok && applied && s.key != "" {
+		settler.Confine(lone)
+	}
 	return err
 }

@@ -35,7 +35,7 @@ func TestEachWayAppliesAKeyAtItsOwnMoment(t *testing.T) {
 			err := way.Switch(t.Context(), s, key, false, false)
 			if err == nil {
 				sent = append(sent, "begun")
-				err = way.Begun(t.Context(), s)
+				err = way.Begun(t.Context(), s, false)
 			}
 			require.Equal(t, key == "bad", err != nil)
 		}

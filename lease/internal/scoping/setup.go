@@ -41,6 +41,13 @@ func (c *setupConn) ExecContext(ctx context.Context, query string, args ...any) 
 	if err != nil {
 		return nil, fmt.Errorf("dblease: WithSetup's %w", err)
 	}
+	rewritten, err := s.Conn.Rewrite(ctx, query, named)
+	if err != nil {
+		return nil, err
+	}
+	if rewritten != nil {
+		query, named = rewritten.Query, rewritten.Args
+	}
 	class, err := s.Conn.Classify(ctx, query)
 	if err = cmp.Or(err, c.way.Allow(class)); err != nil {
 		return nil, err

@@ -57,6 +57,7 @@ type object struct {
 	Kind                string
 	RowType             uint32
 	Columns             []string
+	Quantities          []string // the columns that hold times or numbers
 	Children, Cascades  []uint32 // partitions and heirs; tables whose foreign keys act when it changes
 	Unlogged            bool
 	Hooked              bool     // it has a trigger or a rule
@@ -70,6 +71,9 @@ type object struct {
 	FirstArg                                uint32
 	Path                                    *string
 	body                                    classify.Verdict
+
+	// Of the list of all schemas.
+	CachesIDs bool
 
 	tree tree
 }
@@ -178,7 +182,7 @@ func (o *object) digest() {
 	switch {
 	case o.Language == "sql":
 		o.body = classify.Body(o.Source)
-	case o.Language == "plpgsql" && o.Volatility == "s":
+	case o.Language == "plpgsql" && o.Volatility != "v":
 		o.body = classify.StableBody(o.Source)
 	}
 	o.body.Schema = o.body.Schema || mentionsDDL.MatchString(o.Source)

@@ -24,6 +24,14 @@ type Finding struct {
 	OfServer      bool   // a standby would answer it differently, or not at all
 	MayAlter      bool   // some function that it calls mentions DDL
 	Own           bool   // it calls something other than PostgreSQL's own functions, or something unknown
+
+	Sets          classify.Settings // that its functions change
+	MaySetState   bool              // through a trigger, a rule, a default or a constraint, which Class leaves out
+	FoldsSettings bool              // its plan may hold a custom setting's value, which an IMMUTABLE function has read
+	KeepsPlans    bool              // it calls a PL/pgSQL function, which keeps plans of its own for the session
+	Perishable    bool              // see [classify.Verdict]
+	AsksLastWrite bool              // likewise
+	CachesIDs     bool              // some sequence of the database has a CACHE
 }
 
 // Case is a statement to be judged.
@@ -38,7 +46,9 @@ type Case struct {
 func (c *Catalog) Judge(ctx context.Context, pg *pgconn.PgConn, s Case) (Finding, bool, error) {
 	for {
 		j := &judge{catalog: c, readOnly: s.ReadOnly, path: s.Path, seen: map[visit]bool{}, missing: map[key]bool{}}
-		j.find(key{kind: schemas})
+		for _, database := range j.find(key{kind: schemas}) {
+			j.CachesIDs = database.CachesIDs
+		}
 		if j.text(s.Uses, s.Path); len(j.missing) == 0 || pg == nil {
 			return j.Finding, len(j.missing) == 0, nil
 		}
@@ -59,6 +69,9 @@ type judge struct {
 	caller   string // the outermost function that is being looked into
 	vague    bool   // the path has schemas that only may be in it
 	aside    bool   // what is being looked into can add tables, but no class
+
+	folding       bool // the walk only finds out whether an IMMUTABLE function reads a setting
+	readsSettings bool
 }
 
 type visit struct {
@@ -111,11 +124,18 @@ func (j *judge) add(class pool.Class, by string) {
 		j.Writes = pool.AllTables()
 	}
 	if j.aside {
+		j.MaySetState = j.MaySetState || class.Has(pool.Doubt|pool.State)
 		return
 	}
 	if j.Class |= class; class.Has(pool.Doubt|pool.State) && j.Suspect == "" {
 		j.Suspect = cmp.Or(by, j.caller)
 	}
+}
+
+// writesAnything notes a write that may run code which is not looked into.
+func (j *judge) writesAnything() {
+	j.Writes = pool.AllTables()
+	j.MaySetState = true
 }
 
 // text judges the names in a statement, or in the source of a function.
@@ -127,7 +147,7 @@ func (j *judge) text(uses []classify.Use, path []string) {
 		}
 		found := j.lookUp(relations, u.Name, path)
 		if named = append(named, found...); len(found) == 0 && u.Kind != classify.Relation {
-			j.Writes = pool.AllTables()
+			j.writesAnything()
 		}
 		for _, o := range found {
 			j.relation(o, u.Kind)
@@ -143,6 +163,10 @@ func (j *judge) text(uses []classify.Use, path []string) {
 					j.function(f, 1)
 				}
 			}
+		case classify.TimeSource:
+			if mayBeText(u.Name.Name, named) {
+				j.add(pool.Volatile, "")
+			}
 		case classify.Type:
 			j.each(j.lookUp(types, u.Name, path))
 		case classify.Operator:
@@ -156,6 +180,15 @@ func mayTakeRow(f *object, named []*object) bool {
 	hasColumn := func(r *object) bool { return slices.Contains(r.Columns, f.Name) }
 	return !slices.ContainsFunc(named, hasColumn) ||
 		slices.ContainsFunc(named, func(r *object) bool { return !hasColumn(r) && (f.Generic || f.FirstArg == r.RowType) })
+}
+
+// mayBeText reports whether a name could be anything but a column of times or numbers in the statement's relations.
+func mayBeText(column string, named []*object) bool {
+	textual := func(r *object) bool {
+		return slices.Contains(r.Columns, column) && !slices.Contains(r.Quantities, column)
+	}
+	return slices.ContainsFunc(named, textual) ||
+		!slices.ContainsFunc(named, func(r *object) bool { return slices.Contains(r.Quantities, column) })
 }
 
 func (f *object) takes(args int) bool {
@@ -193,6 +226,8 @@ func (j *judge) each(objects []*object) {
 func (j *judge) tree(t tree) {
 	j.add(t.class, "")
 	j.OfServer = j.OfServer || t.ofServer
+	j.Sets |= t.sets
+	j.readsSettings = j.readsSettings || t.readsSettings
 	for _, oid := range t.calls {
 		for _, f := range j.find(key{kind: functions, oid: oid}) {
 			j.function(f, classify.AnyCount)
@@ -220,6 +255,12 @@ func (j *judge) function(f *object, args int) {
 	}
 	name := f.Schema + "." + f.Name
 	j.Own, j.MayAlter = j.Own || !f.Builtin, j.MayAlter || f.body.Schema
+	j.KeepsPlans = j.KeepsPlans || f.Language == "plpgsql"
+	j.AsksLastWrite = j.AsksLastWrite || f.Builtin && (f.Name == "lastval" || f.Name == "currval")
+	compiled := f.Builtin || f.Language == "c" || f.Language == "internal"
+	if f.Volatility == "i" && !compiled && !j.folding && !j.FoldsSettings {
+		j.lookForSettings(f)
+	}
 	if j.caller == "" {
 		j.caller = name
 		defer func() { j.caller = "" }()
@@ -231,16 +272,25 @@ func (j *judge) function(f *object, args int) {
 		return
 	case f.Builtin && f.Name == "set_config":
 		j.add(pool.State, "")
-	case f.Builtin, f.Language == "c", f.Language == "internal":
+	case compiled:
 		class := classify.CompiledFunction(f.Name, f.Volatility, f.Builtin, f.Converts)
 		j.add(class, name)
 		j.OfServer = j.OfServer || class != 0 && (f.Builtin || strings.HasPrefix(f.Name, "pg_")) && !classify.SameAnywhere(f.Name)
-	case f.Language == "sql", f.Language == "plpgsql" && f.Volatility == "s":
+	case f.Language == "sql", f.Language == "plpgsql" && (f.Volatility == "s" || f.Volatility == "i" && j.folding):
 		j.source(f, name)
-	case f.Volatility != "i":
+	case f.Volatility != "i", j.folding:
 		j.add(pool.Doubt, name)
 	}
 	j.tree(tree{calls: f.Calls})
+}
+
+// lookForSettings looks into an IMMUTABLE function, which is otherwise taken at its word. The server may call one when it plans
+// a statement, and keep the result in the plan.
+func (j *judge) lookForSettings(f *object) {
+	inner := &judge{catalog: j.catalog, path: j.path, vague: j.vague, seen: map[visit]bool{}, missing: j.missing, folding: true}
+	inner.function(f, f.Args)
+	j.FoldsSettings = inner.readsSettings || inner.Class.Has(pool.Doubt)
+	j.KeepsPlans = j.KeepsPlans || inner.KeepsPlans
 }
 
 // source judges a function by its body.
@@ -255,6 +305,10 @@ func (j *judge) source(f *object, name string) {
 	}
 	j.add(class, name)
 	j.OfServer = j.OfServer || f.body.OfServer
+	j.Sets |= f.body.Sets
+	j.Perishable = j.Perishable || f.body.Perishable
+	j.AsksLastWrite = j.AsksLastWrite || f.body.AsksLastWrite
+	j.readsSettings = j.readsSettings || f.body.ReadsSettings
 	j.text(f.body.Uses, j.path)
 	j.tree(f.tree)
 }
@@ -312,12 +366,12 @@ func (j *judge) relation(o *object, how classify.Kind) {
 	switch {
 	case o.Builtin:
 		j.add(pool.Doubt, "")
-	case o.Hooked, o.Kind == foreign:
-		j.Writes = pool.AllTables()
+	case o.Hooked, o.Kind == foreign, len(o.Children) > mostChildren:
+		j.writesAnything()
 	case o.Kind == view:
 		j.relations(o.tree.reads, how)
 	}
-	// Defaults, constraints and cascades count as triggers do: they can write, and are taken to set no state.
+	// Defaults, constraints and cascades count as triggers do: what they do is no reason to pin or refuse.
 	aside := j.aside
 	j.aside = true
 	if j.tree(o.fallbacks); how == classify.Target {

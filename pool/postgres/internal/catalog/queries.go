@@ -24,6 +24,7 @@ const (
 	domainChecks = `SELECT x.conbin::text FROM pg_catalog.pg_constraint x WHERE x.conbin IS NOT NULL AND x.contypid = ANY (ARRAY(
 		WITH RECURSIVE d(oid) AS (%s UNION SELECT (SELECT greatest(t.typbasetype, t.typelem) FROM pg_catalog.pg_type t WHERE t.oid = d.oid)
 		FROM d WHERE d.oid >= 16384) SELECT oid FROM d WHERE oid >= 16384))`
+	cachesIDs   = "(EXISTS (SELECT FROM pg_catalog.pg_sequence WHERE seqcache > 1))"
 	columnTypes = "SELECT atttypid FROM pg_catalog.pg_attribute WHERE attrelid = o.oid AND atttypid >= 16384"
 )
 
@@ -36,14 +37,18 @@ func sourceOf(k kind) source {
 				versions("pg_trigger", "tgrelid = o.oid AND o.relhastriggers") + versions("pg_inherits", "inhparent = o.oid AND o.relhassubclass") +
 				versions("pg_attrdef", "adrelid = o.oid") + versions("pg_constraint", "conrelid = o.oid AND o.relchecks > 0"),
 			`, 'Kind', o.relkind, 'Unlogged', o.relpersistence <> 'p', 'RowType', o.reltype::int8, 'Hooked',
-				EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = o.oid AND NOT tgisinternal) OR
+				EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = o.oid AND (NOT tgisinternal OR tgfoid >= 16384)) OR
 				EXISTS (SELECT FROM pg_catalog.pg_rewrite WHERE ev_class = o.oid AND ev_type <> '1')` +
 				list("Columns", "attname", "pg_attribute WHERE attrelid = o.oid AND attnum > 0") +
+				list("Quantities", "attname", `pg_attribute a WHERE attrelid = o.oid AND attnum > 0
+					AND (SELECT typcategory IN ('D', 'T', 'N') FROM pg_catalog.pg_type WHERE oid = a.atttypid)`) +
 				list("Children", "inhrelid::int8", "pg_inherits WHERE inhparent = o.oid") +
 				list("Cascades", "DISTINCT x.conrelid::int8", `pg_trigger t JOIN pg_catalog.pg_constraint x ON x.oid = t.tgconstraint
 					WHERE t.tgrelid = o.oid AND x.confrelid = o.oid AND (x.confupdtype IN ('c', 'n', 'd') OR x.confdeltype IN ('c', 'n', 'd'))`) +
 				list("Trees", "ev_action::text", `pg_rewrite WHERE ev_class = o.oid AND ev_type = '1' AND o.relkind = 'v' AND o.oid >= 16384
-					UNION ALL SELECT polqual::text FROM pg_catalog.pg_policy WHERE polrelid = o.oid AND o.relrowsecurity AND polcmd IN ('r', '*')`) +
+					UNION ALL SELECT polqual::text FROM pg_catalog.pg_policy WHERE polrelid = o.oid AND o.relrowsecurity AND polcmd IN ('r', '*')
+					UNION ALL SELECT ':funcid ' || castfunc FROM pg_catalog.pg_cast WHERE castfunc >= 16384 AND castcontext <> 'e'
+					AND castsource = ANY (ARRAY(SELECT atttypid FROM pg_catalog.pg_attribute WHERE attrelid = o.oid AND attnum > 0))`) +
 				list("Policies", "pg_catalog.concat(polqual, polwithcheck)", "pg_policy WHERE polrelid = o.oid AND o.relrowsecurity") +
 				list("Defaults", "adbin::text", `pg_attrdef WHERE adrelid = o.oid UNION ALL SELECT conbin::text FROM pg_catalog.pg_constraint
 					WHERE conrelid = o.oid AND conbin IS NOT NULL UNION ALL `+fmt.Sprintf(domainChecks, columnTypes)+`
@@ -85,14 +90,14 @@ func (s source) from() string {
 		x.%[2]snamespace = (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname = w.schema) OFFSET 0) o`, s.table, s.prefix)
 }
 
-// globalStamp covers the two small catalogs that any statement may depend on.
+// globalStamp covers the small catalogs that any statement may depend on.
 func globalStamp() string {
-	return "0" + versions("pg_namespace", "nspname NOT LIKE 'pg\\_%'") + versions("pg_cast", "x.oid >= 16384")
+	return "0" + versions("pg_namespace", "nspname NOT LIKE 'pg\\_%'") + versions("pg_cast", "x.oid >= 16384") + " + " + cachesIDs + "::int"
 }
 
 func objectQuery(k kind) string {
 	if k == schemas {
-		return "SELECT w.position, " + globalStamp() + ", '{}'" + wanted
+		return "SELECT w.position, " + globalStamp() + ", pg_catalog.json_build_object('CachesIDs', " + cachesIDs + ")" + wanted
 	}
 	s := sourceOf(k)
 	return fmt.Sprintf(`SELECT w.position, %s, pg_catalog.json_build_object('OID', o.oid::int8, 'Builtin', o.oid < 16384,

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -14,8 +15,10 @@ import (
 type tree struct {
 	class               pool.Class
 	calls, reads, types []uint32
-	ofServer            bool // it reads one of the server's own settings
-	writes              bool // it is the body of a function, and may write to any of the relations
+	ofServer            bool              // it reads one of the server's own settings
+	readsSettings       bool              // it reads any setting
+	sets                classify.Settings // that it changes until the transaction ends
+	writes              bool              // it is the body of a function, and may write to any of the relations
 }
 
 // The OIDs of built-in functions never change.
@@ -29,13 +32,14 @@ var (
 		`\{SQLVALUEFUNCTION :op [0-8] |\{TABLESAMPLECLAUSE|\{ROWMARKCLAUSE|\{NEXTVALUEEXPR`)
 	dottedText = regexp.MustCompile(`^\{CONST .*\[[-\d ]* 46 `)
 	clockText  = regexp.MustCompile(` (110 111 119|116 111 100 97 121|116 111 109 111 114|121 101 115 116 101) `) // as bytes
+	textToTime = regexp.MustCompile(`:resulttype (1082|1083|1114|1184|1266) :resultcollid \d+ :coerceformat`)
 	constTrue  = regexp.MustCompile(`^\{CONST .*:constvalue 1 \[ 1 `)
 )
 
 func readTrees(texts []string) (t tree) {
 	for _, text := range texts {
-		if strings.Contains(text, "{COERCEVIAIO") && clockText.MatchString(text) {
-			t.class |= pool.Volatile // 'now'::text::date
+		if strings.Contains(text, "{COERCEVIAIO") && (clockText.MatchString(text) || textToTime.MatchString(text)) {
+			t.class |= pool.Volatile // 'now'::text::date, or a column that may hold 'now'
 		}
 		for _, m := range treeField.FindAllStringSubmatchIndex(text, -1) {
 			if m[2] < 0 && strings.HasPrefix(text[m[0]:], "{ROWMARK") {
@@ -66,6 +70,7 @@ func (t *tree) add(field string, number uint32, rest string) {
 	case field == "resulttype":
 		list = &t.types
 	case number == oidCurrentSetting, number == oidCurrentSettingOrNull:
+		t.readsSettings = true
 		if args := arguments(rest); len(args) == 0 || !dottedText.MatchString(args[0]) {
 			t.class, t.ofServer = t.class|pool.Volatile, true // not a custom setting
 		}
@@ -73,6 +78,10 @@ func (t *tree) add(field string, number uint32, rest string) {
 	case number == oidSetConfig:
 		if args := arguments(rest); len(args) == 3 && constTrue.MatchString(args[2]) {
 			t.class |= pool.Locks
+			t.sets |= classify.CustomSettings
+			if !dottedText.MatchString(args[0]) {
+				t.sets |= classify.BuiltinSettings
+			}
 			return
 		}
 	}

@@ -1,0 +1,164 @@
+package postgres
+
+import (
+	"context"
+	"database/sql/driver"
+	"errors"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/multitracer"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/native"
+	"github.com/dblease/dblease/internal/sqltext"
+)
+
+// Raw, COPY and the user's hooks go through pgx's own methods, which know nothing of tenants. This file follows them with a
+// tracer, so that they neither outlast their tenant nor use what pgx has cached for another.
+
+// mostCachedTexts bounds what is remembered of pgx's caches, which by default hold 512 texts each.
+const mostCachedTexts = 2048
+
+// loan is what a session knows of the use of pgx's own methods. It belongs to whoever has the connection.
+type loan struct {
+	calls int        // counts them
+	batch *pgx.Batch // that is running
+
+	cached  map[string]bool // the texts that pgx may have in its caches, unless there are more than mostCachedTexts
+	scope   string          // under which it cached them
+	version *version
+
+	muted    bool // the calls are this package's own, and send no statement
+	confined bool // the open transaction carries a tenant, so no call may go on after it
+	refused  bool // and one has tried
+}
+
+// tracer stands before the user's tracer, if there is one.
+type tracer struct{ *multitracer.Tracer }
+
+func newTracer(users pgx.QueryTracer) tracer {
+	if users == nil {
+		return tracer{multitracer.New()}
+	}
+	return tracer{multitracer.New(users)}
+}
+
+func loanOf(conn *pgx.Conn) *loan { return &sessionOf(conn.PgConn()).loan }
+
+func (t tracer) TraceQueryStart(ctx context.Context, conn *pgx.Conn, data pgx.TraceQueryStartData) context.Context {
+	if loanOf(conn).muted {
+		return ctx
+	}
+	return admit(t.Tracer.TraceQueryStart(ctx, conn, data), conn, func() string { return data.SQL })
+}
+
+func (t tracer) TraceQueryEnd(ctx context.Context, conn *pgx.Conn, data pgx.TraceQueryEndData) {
+	if !loanOf(conn).muted {
+		t.Tracer.TraceQueryEnd(ctx, conn, data)
+	}
+}
+
+func (t tracer) TraceBatchStart(ctx context.Context, conn *pgx.Conn, data pgx.TraceBatchStartData) context.Context {
+	loanOf(conn).batch = data.Batch
+	return admit(t.Tracer.TraceBatchStart(ctx, conn, data), conn, (&native.Batch{Batch: data.Batch}).Script)
+}
+
+// TraceBatchEnd is the first that a tracer hears of a batch's texts once they have been rewritten.
+func (t tracer) TraceBatchEnd(ctx context.Context, conn *pgx.Conn, data pgx.TraceBatchEndData) {
+	if l := loanOf(conn); l.batch != nil {
+		for _, q := range l.batch.QueuedQueries {
+			l.noteCached(q.SQL)
+		}
+		l.batch = nil
+	}
+	t.Tracer.TraceBatchEnd(ctx, conn, data)
+}
+
+func (t tracer) TraceCopyFromStart(ctx context.Context, conn *pgx.Conn, data pgx.TraceCopyFromStartData) context.Context {
+	return admit(t.Tracer.TraceCopyFromStart(ctx, conn, data), conn, func() string { return "COPY" })
+}
+
+func (t tracer) TracePrepareStart(ctx context.Context, conn *pgx.Conn, data pgx.TracePrepareStartData) context.Context {
+	if data.Name == "" || strings.HasPrefix(data.Name, "stmtcache_") {
+		loanOf(conn).noteCached(data.SQL)
+	}
+	return t.Tracer.TracePrepareStart(ctx, conn, data)
+}
+
+func (l *loan) noteCached(text string) {
+	if l.cached == nil {
+		l.cached = map[string]bool{}
+	}
+	if len(l.cached) <= mostCachedTexts {
+		l.cached[text] = true
+	}
+}
+
+// admit returns the context for a call. It is one that has ended if the call would run without its tenant, so that pgx sends
+// nothing.
+func admit(ctx context.Context, conn *pgx.Conn, text func() string) context.Context {
+	l := loanOf(conn)
+	l.calls++
+	if !l.confined {
+		return ctx
+	}
+	v := classify.Text(sqltext.Postgres, text())
+	onlyEnds := !v.Script && (v.Commits || v.RollsBack)
+	if !v.Restarts && !v.Chains && (onlyEnds || conn.PgConn().TxStatus() != 'I') {
+		return ctx
+	}
+	l.refused = true
+	ctx, cancel := context.WithCancel(ctx)
+	cancel()
+	return ctx
+}
+
+// lend comes before pgx's own methods are used. It empties their caches if those were filled under another scope or schema.
+func (c *conn) lend(ctx context.Context, scope string) error {
+	l, current := &c.session.loan, c.pool.schema.Current()
+	if l.scope == scope && l.version == current {
+		return nil
+	}
+	if c.pgx.PgConn().TxStatus() == 'E' { // pgx closes no statement now
+		l.version = nil
+		return nil
+	}
+	err := c.emptyCaches(ctx)
+	if err == nil {
+		l.cached, l.scope, l.version = nil, scope, current
+	}
+	return err
+}
+
+// emptyCaches relies on how pgx treats a failure, since its only call for this also drops the statements that the user has named.
+// A text whose call fails leaves the caches, and is closed at the start of the next call. A call in an unknown mode fails before
+// it sends anything.
+func (c *conn) emptyCaches(ctx context.Context) error {
+	const unknownMode = pgx.QueryExecMode(0)
+	l := &c.session.loan
+	switch {
+	case len(l.cached) == 0:
+		return nil
+	case len(l.cached) > mostCachedTexts:
+		c.drift.needsReset = true // which prepares those of AfterConnect again
+		return c.deallocateAll(ctx)
+	}
+	l.muted = true
+	defer func() { l.muted = false }()
+	for text := range l.cached {
+		_, _ = c.pgx.Exec(ctx, text, unknownMode, unencodable{})
+	}
+	_, _ = c.pgx.Exec(ctx, "", unknownMode, unencodable{})
+	if c.pgx.IsClosed() {
+		c.unsent = true
+		return pgconn.ErrConnClosed
+	}
+	return ctx.Err()
+}
+
+// unencodable is an argument that makes a call fail, even one whose text is the name of a prepared statement.
+type unencodable struct{}
+
+func (unencodable) Value() (driver.Value, error) { return nil, errors.ErrUnsupported }
