@@ -108,6 +108,9 @@ func (c *Changes[K]) Add(by *Version[K], tables pool.Tables) {
 	c.tables, c.since = Union(c.tables, tables...), cmp.Or(c.since, by)
 }
 
+// Peek returns the tables so far. The result is valid until the next call.
+func (c *Changes[K]) Peek() pool.Tables { return c.tables }
+
 // Take returns the tables, and forgets them unless a transaction is open. If the schema may have changed since they were
 // found, a write may have reached any other.
 func (c *Changes[K]) Take(w *Watch[K], inTx bool) pool.Tables {

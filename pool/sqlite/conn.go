@@ -44,6 +44,7 @@ type conn struct {
 	busyTimeout time.Duration
 	others      bool // it has a temporary or attached database
 	durability
+	inherited inheritance
 
 	place    *place // that the next lock uses, unless it has been left
 	inTx     bool
@@ -56,6 +57,7 @@ type conn struct {
 	inEngine              bool // still set afterwards only if a user's function panicked
 	committed, rolledBack bool // set by SQLite's hooks
 	recompiled            bool // set by the authorizer
+	boundaries            int  // how many of its boundaries the authorizer has heard
 	frozen                bool // the authorizer must refuse
 	queued                time.Time
 	shortened, queryOnly  bool // settings to take back afterwards
@@ -68,6 +70,13 @@ func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue)
 		return nil, err
 	}
 	result, err := c.exec(ctx, last, args)
+	if err == nil {
+		c.inherited.noteChange(&s.Verdict)
+		result = c.noteCounts(result)
+	}
+	if err == nil && (s.Class.Has(pool.Write) || s.Replans) {
+		err = c.awaitSeen(ctx, s) // it may have copied rows into a temporary table
+	}
 	if err = c.finish(&s.Verdict, err); err != nil {
 		return nil, err
 	}
@@ -108,6 +117,10 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 	}
 	c.rows = rows{conn: c, ctx: ctx, statement: s, args: args, native: native.(nativeRows)}
 	c.rows.describe()
+	c.inherited.noteChange(&s.Verdict)
+	if err := c.awaitSeen(ctx, s); err != nil {
+		return nil, c.rows.end(err)
+	}
 	return &c.rows, nil
 }
 
@@ -120,7 +133,7 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 	if err := c.guard(&anything.Verdict); err != nil {
 		return err
 	}
-	if err := c.clearWay(ctx, anything, nil); err != nil {
+	if err := c.prepareRaw(ctx, anything); err != nil {
 		return err
 	}
 	c.inEngine = true
@@ -130,6 +143,35 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 	return c.finish(&anything.Verdict, err)
 }
 
+func (c *conn) prepareRaw(ctx context.Context, anything *statement) error {
+	if c.inherited.stale != 0 {
+		if err := c.resetCounts(); err != nil {
+			return err
+		}
+	}
+	if c.writing == nil { // the function may act on what it reads before it returns
+		if err := c.awaitTables(ctx, pool.AllTables()); err != nil {
+			return err
+		}
+	}
+	if err := c.clearWay(ctx, anything, nil); err != nil {
+		return err
+	}
+	if c.pool.sharesSync && c.writing != nil { // a restore commits without SQLite's hook
+		c.commit = c.pool.sync.announce(c.commit, pool.AllTables())
+	}
+	c.listener = anything
+	return nil
+}
+
+// Rewrite implements [pool.Conn]. No argument replaces a statement here.
+func (c *conn) Rewrite(context.Context, string, []driver.NamedValue) (*pool.Rewritten, error) {
+	return nil, nil
+}
+
+// Abandon implements [pool.Conn]. A panic inside the engine has left the connection broken, and any other has left nothing.
+func (c *conn) Abandon() {}
+
 // start gets the connection ready for a text, and runs any leading statements of a script that must go one at a time.
 // It returns the whole, and the part that is left to run with its arguments. If it succeeds, finish must follow.
 func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue,
@@ -137,16 +179,24 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 	if s, err = c.statement(ctx, query); err == nil {
 		err = c.guard(&s.Verdict)
 	}
+	if err == nil {
+		err = c.hideCounts(s)
+	}
 	if err != nil {
 		return nil, nil, nil, err
 	}
-	if c.bind(args); s.Schema {
+	c.bind(s, args)
+	if s.Schema {
 		c.changes.Altering(c.pool.schema)
 	}
 	s.noteParameters(args)
 	if !s.Script {
-		return s, s, args, c.clearWay(ctx, s, args)
+		if err = c.clearWay(ctx, s, args); err == nil {
+			c.watchInserts(s)
+		}
+		return s, s, args, err
 	}
+	c.watchInserts(s)
 	if last, args, err = c.lead(ctx, s, args); err != nil {
 		err = c.finish(&s.Verdict, err)
 	}
@@ -156,6 +206,7 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 // guard refuses a text that cannot mean here what its author meant.
 func (c *conn) guard(v *classify.Verdict) error {
 	c.committed, c.rolledBack, c.recompiled, c.queued = false, false, false, time.Time{}
+	c.boundaries = 0
 	if c.lost {
 		if err := c.endLost(v); err != nil {
 			return err
@@ -207,6 +258,11 @@ func (c *conn) finish(v *classify.Verdict, err error) error {
 	if v.Class&^pool.Volatile == 0 && err == nil {
 		return nil
 	}
+	c.endCommit()
+	c.noteCounts(nil)
+	if v.Class.Has(pool.Write) {
+		c.inherited.left = lastID | changedRows
+	}
 	if c.queryOnly {
 		c.queryOnly = false
 		_ = c.run("PRAGMA query_only = off")
@@ -226,6 +282,9 @@ func (c *conn) finish(v *classify.Verdict, err error) error {
 		_ = c.run("ROLLBACK") // fails if the engine has already done it
 		c.lost = true
 	case v.Class.Has(pool.Boundary):
+		if err != nil && v.Script {
+			c.undoScript(c.listener.query, c.inTx)
+		}
 		if c.inTx = c.probeTx(); !c.inTx {
 			c.readOnly = 0
 		}
@@ -275,17 +334,10 @@ func (c *conn) Release(dirty bool) {
 	}
 	c.changes.Settle(c.pool.schema, false)
 	c.place = nil
+	c.inherited.stale = c.inherited.left
 	c.changes.Take(c.pool.schema, false)
 	if c.last != nil && c.last.compiled == nil {
 		c.last, c.listener = nil, nil // it may be a long script
 	}
 	c.pool.gate.Put(c.item)
 }
-
-// Rewrite implements [pool.Conn]. No argument replaces a statement here.
-func (c *conn) Rewrite(context.Context, string, []driver.NamedValue) (*pool.Rewritten, error) {
-	return nil, nil
-}
-
-// Abandon implements [pool.Conn]. A panic inside the engine has left the connection broken, and any other has left nothing.
-func (c *conn) Abandon() {}

@@ -89,7 +89,7 @@ func (c *conn) open(ctx context.Context) error {
 	}
 	c.readBusyTimeout()
 	c.findOthers()
-	c.native.RegisterCommitHook(func() int32 { c.committed = true; return 0 })
+	c.native.RegisterCommitHook(c.beforeCommit)
 	c.native.RegisterRollbackHook(func() { c.rolledBack = true })
 	return c.native.RegisterAuthorizer(c.authorize)
 }
@@ -136,6 +136,7 @@ func (c *conn) close() {
 		_ = c.rows.native.Close()
 	}
 	c.kept.Purge()
+	c.endCommit()
 	if c.follows {
 		c.pool.sync.leave()
 	}

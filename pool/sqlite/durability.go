@@ -1,17 +1,25 @@
 package sqlite
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
 )
 
 // durability is what a connection does to make its writes last. [walSync] says why sharing a sync is safe.
 type durability struct {
-	follows bool // it uses the -wal file that the pool watches
-	shared  bool // and it waits for the pool's sync of that file
-	debt    debt
+	follows   bool // it uses the -wal file that the pool watches
+	shared    bool // and it waits for the pool's sync of that file
+	skipsSync bool // its holder has asked for synchronous=OFF
+	debt      debt
+	commit    *commit // its announcement, while SQLite may still be writing
 }
 
 // debt is what must happen before the current write, or transaction, is acknowledged.
@@ -49,14 +57,46 @@ func (c *conn) reviewSync() error {
 }
 
 func (c *conn) reviewLevel() {
-	const off, normal = int64(0), int64(1)
-	if !c.pool.sharesSync {
+	const normal = 1
+	p := c.pool
+	c.shared = p.sharesSync && c.follows && !c.skipsSync
+	if !p.sharesSync && !c.skipsSync {
 		return
 	}
-	level := c.value("PRAGMA main.synchronous")
-	if c.shared = c.follows && level != off; !c.follows && level == normal {
-		_ = c.run("PRAGMA main.synchronous = FULL") // fails only in a transaction, where the mode has not changed either
+	level, _ := c.value("PRAGMA main.synchronous").(int64)
+	inWAL := c.follows || !p.watchesWAL && c.value("PRAGMA main.journal_mode") == "wal"
+	// These fail only in a transaction, where neither the mode nor the wish has changed.
+	switch {
+	case inWAL && c.skipsSync && level > normal:
+		_ = c.run("PRAGMA main.synchronous = NORMAL")
+	case !inWAL && level == normal:
+		_ = c.run("PRAGMA main.synchronous = FULL")
 	}
+}
+
+// endangersOthers reports whether a holder's PRAGMA would put other holders' commits at risk, so that SQLite must ignore it.
+// With no journal on the disk, a crash in a write can ruin the file. With synchronous=OFF, a checkpoint moves everyone's commits
+// into the database without syncing it. What that holder wants is what NORMAL gives in WAL mode: no sync of its own commits.
+func (c *conn) endangersOthers(name, value, database string) bool {
+	name, value, database = sqltext.FoldASCII(name), sqltext.FoldASCII(value), sqltext.FoldASCII(database)
+	if value == "" || database == "temp" {
+		return false
+	}
+	switch name {
+	case "journal_mode":
+		return strings.HasPrefix("off", value) || strings.HasPrefix("memory", value) // SQLite takes any prefix
+	case "fullfsync":
+		return !slices.Contains([]string{"on", "yes", "true", "1"}, value)
+	case "synchronous":
+		if c.inTx && !c.listener.Script {
+			return false // SQLite will refuse it
+		}
+		if database == "" || database == "main" {
+			c.skipsSync = slices.Contains([]string{"off", "no", "false", "0"}, value)
+		}
+		return !slices.Contains([]string{"normal", "full", "extra", "on", "yes", "true", "1", "2", "3"}, value)
+	}
+	return false
 }
 
 // leaveWAL goes back to the connection's own sync, before a statement that may remove the -wal file. reviewSync follows.
@@ -93,7 +133,7 @@ func (c *conn) awaitSync(err error) error {
 	case debt == owesSync || c.shared:
 		failure = c.pool.sync.wait() // never cancelled: the caller must learn the outcome
 	default:
-		failure = c.pool.sync.check()
+		failure = cmp.Or(c.pool.sync.check(), c.awaitTables(context.Background(), pool.AllTables()))
 	}
 	if failure != nil {
 		return errors.Join(fmt.Errorf("%w: %w", dberrors.ErrOutcomeUnknown, failure), err)

@@ -43,7 +43,7 @@ type Pool struct {
 	watchesWAL bool // the system lets the pool hold the -wal file open
 	sharesSync bool // it does, and the user has not chosen a synchronous level
 	opened     bool // the first connection has been set up
-	keepTimes  bool // modernc formats times, not we
+	times      timeForms
 
 	schema  *schema.Watch[cookie]
 	open    atomic.Int32
@@ -79,7 +79,7 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 	if millis, err := strconv.Atoi(t.pragma("busy_timeout")); err == nil {
 		cfg.BusyTimeout = time.Duration(millis) * time.Millisecond
 	}
-	p := &Pool{cfg: cfg, target: t, keepTimes: t.formatsTimes(), walTrim: walLimit}
+	p := &Pool{cfg: cfg, target: t, walTrim: walLimit}
 	p.schema = schema.NewWatch(func(*cookie) {})
 	p.sync = newWALSync(flushData)
 	p.watchesWAL = canShareSync && t.path != "" && !t.readOnly() && !t.params.Has("vfs")
@@ -138,6 +138,9 @@ func (p *Pool) openFirst(ctx context.Context) (err error) {
 		name, _ := sqltext.SQLite.ParseName(text) // Resolve has checked it
 		p.functions[name.Name] = pool.Volatile
 	}
+	if p.times, err = c.findTimeForms(); err != nil {
+		return err
+	}
 	p.walPath, err = c.findWAL()
 	p.opened = true
 	return err
@@ -183,7 +186,9 @@ func (p *Pool) Info() pool.Info {
 	cfg := p.cfg
 	cfg.URL, cfg.OnConnect = dburl.Redact(cfg.URL), slices.Clone(cfg.OnConnect)
 	cfg.ReadOnlyFunctions = slices.Clone(cfg.ReadOnlyFunctions)
-	return pool.Info{Config: cfg, Backend: dburl.SQLite, DriverName: "sqlite3", Database: "main", Mask: sqltext.SQLite.Mask}
+	return pool.Info{
+		Config: cfg, Backend: dburl.SQLite, DriverName: "sqlite3", Database: "main", Mask: sqltext.SQLite.Mask, Warning: p.times.warning,
+	}
 }
 
 // Stats implements [pool.Pool].

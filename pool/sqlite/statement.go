@@ -13,9 +13,6 @@ import (
 const (
 	keptStatements = 256      // for each connection
 	keptLength     = 16 << 10 // a longer statement is compiled anew each time
-
-	// timeFormat is in UTC with no offset, as CURRENT_TIMESTAMP writes it, so that times compare correctly as text.
-	timeFormat = "2006-01-02 15:04:05.999999999"
 )
 
 // statement is a text with its verdict and, if it is kept, its compiled form. It belongs to one connection.
@@ -34,6 +31,9 @@ type compiledStmt interface {
 	driver.StmtExecContext
 	driver.StmtQueryContext
 }
+
+// isRead reports whether the statement is a single query that writes nothing.
+func (s *statement) isRead() bool { return s.Data && !s.Script && !s.Class.Has(pool.Write) }
 
 func (s *statement) close() {
 	_ = s.compiled.Close() // repeats the error of its last run, if any
@@ -89,15 +89,17 @@ func (c *conn) statement(ctx context.Context, query string) (*statement, error) 
 }
 
 // bind turns the arguments into what modernc accepts.
-func (c *conn) bind(args []driver.NamedValue) {
+func (c *conn) bind(s *statement, args []driver.NamedValue) {
+	var form *timeForm
 	for i := range args {
 		switch v := args[i].Value.(type) {
 		case int:
 			args[i].Value = int64(v)
 		case time.Time:
-			if !c.pool.keepTimes {
-				args[i].Value = v.UTC().Format(timeFormat)
+			if form == nil {
+				form = new(c.pool.times.of(s))
 			}
+			args[i].Value = form.bind(v)
 		}
 	}
 }

@@ -29,20 +29,22 @@ var errReplaced = errors.New("the database or its -wal file has been deleted or 
 //   - After a failed sync, Linux may have dropped the pages, and a later sync would succeed without them. So a failure
 //     is final.
 //
-// Others can read a commit before it is durable. A write may depend on such a read without changing anything, so every
-// write attempt waits. Only the -wal file is opened: closing a descriptor of the database or its -shm file would drop
+// Other connections can see a commit before it is durable, so a read of it waits too; unsynced.go says how. A write may
+// depend on such a commit without changing anything, so every write attempt waits. Only the -wal file is opened: closing a descriptor of the database or its -shm file would drop
 // the process's POSIX locks on it.
 type walSync struct {
-	flush  func(*os.File) error
-	owing  atomic.Int32 // connections that have committed, and not yet seen their sync
-	failed atomic.Pointer[error]
+	flush   func(*os.File) error
+	owing   atomic.Bool    // commits is not empty
+	waiters sync.WaitGroup // the goroutines that wait on behalf of reads
+	failed  atomic.Pointer[error]
 
 	mu               sync.Mutex // guards the fields below; not held during a flush
 	changed          sync.Cond
 	file             *os.File
 	identity         identity
-	users            int    // connections that have the file open
-	started, flushed uint64 // counts of syncs; one is running while they differ
+	users            int       // connections that have the file open
+	started, flushed uint64    // counts of syncs; one is running while they differ
+	commits          []*commit // that have not been synced
 }
 
 func newWALSync(flush func(*os.File) error) *walSync {
@@ -117,11 +119,19 @@ func (i identity) same(other identity) bool {
 	return os.SameFile(i.wal, other.wal) && os.SameFile(i.database, other.database)
 }
 
-// wait returns once a sync that began after the call has finished. Whoever finds none running does it for all.
+// wait returns once a sync that began after the call has finished.
 func (s *walSync) wait() error {
 	s.mu.Lock()
+	next := s.started + 1
+	s.mu.Unlock()
+	return s.waitFor(next)
+}
+
+// waitFor returns once the sync of the given number has finished. Whoever finds none running does it for all.
+func (s *walSync) waitFor(wanted uint64) error {
+	s.mu.Lock()
 	defer s.mu.Unlock()
-	for wanted := s.started + 1; s.flushed < wanted && s.failure() == nil; {
+	for s.flushed < wanted && s.failure() == nil {
 		if s.started > s.flushed {
 			s.changed.Wait()
 			continue
@@ -132,6 +142,9 @@ func (s *walSync) wait() error {
 		s.fail(cmp.Or(s.flush(file), inPlace(file, identity)))
 		s.mu.Lock()
 		s.flushed++
+		if s.failure() == nil {
+			s.withdrawLocked()
+		}
 		s.changed.Broadcast()
 	}
 	return s.failure()
@@ -158,7 +171,7 @@ func inPlace(file *os.File, known identity) error {
 func (s *walSync) fail(cause error) {
 	if cause != nil {
 		err := fmt.Errorf("dblease: the write-ahead log could not be synced, so this pool accepts no more "+
-			"writes; check the disk and the database's files, and open the database again: %w", cause)
+			"writes, and no reads of what was not synced; check the disk and the database's files, and open the database again: %w", cause)
 		s.failed.CompareAndSwap(nil, &err)
 	}
 }
@@ -171,6 +184,7 @@ func (s *walSync) failure() error {
 }
 
 func (s *walSync) close() {
+	s.waiters.Wait()
 	s.mu.Lock()
 	file := s.file
 	s.mu.Unlock()

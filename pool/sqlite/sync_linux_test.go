@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/jmoiron/sqlx"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -26,7 +27,7 @@ func openWithFlush(t *testing.T, cfg pool.Config, flush func(*os.File) error) (*
 	require.NoError(t, err)
 	db := lease.New(p)
 	t.Cleanup(func() { require.NoError(t, db.Close()) })
-	db.MustExec("CREATE TABLE t (id INTEGER PRIMARY KEY)")
+	db.MustExec("CREATE TABLE t (id INTEGER PRIMARY KEY); CREATE TABLE other (id INTEGER PRIMARY KEY)")
 	p.sync.flush = flush
 	return db, path
 }
@@ -74,7 +75,7 @@ func TestNoWriteIsAcknowledgedBeforeALaterSync(t *testing.T) {
 
 func TestAFailedSyncIsNeverASuccess(t *testing.T) {
 	failure := error(syscall.EIO)
-	db, _ := openWithFlush(t, pool.Config{}, func(*os.File) error { return failure })
+	db, path := openWithFlush(t, pool.Config{}, func(*os.File) error { return failure })
 	_, err := db.Exec("INSERT INTO t VALUES (1)")
 	require.ErrorIs(t, err, dberrors.ErrOutcomeUnknown)
 	require.ErrorIs(t, err, syscall.EIO)
@@ -82,7 +83,11 @@ func TestAFailedSyncIsNeverASuccess(t *testing.T) {
 	_, err = db.Exec("INSERT INTO t VALUES (2)")
 	require.True(t, errors.Is(err, syscall.EIO) && !errors.Is(err, dberrors.ErrOutcomeUnknown), err)
 	var n int
-	require.NoError(t, db.Get(&n, "SELECT count(*) FROM t WHERE id = 2"))
+	require.ErrorIs(t, db.Get(&n, "SELECT count(*) FROM t"), syscall.EIO, "the first row may not be on the disk")
+	require.NoError(t, db.Get(&n, "SELECT count(*) FROM other"))
+	witness := sqlx.MustOpen("sqlite", path)
+	defer witness.Close()
+	require.NoError(t, witness.Get(&n, "SELECT count(*) FROM t WHERE id = 2"))
 	require.Zero(t, n)
 }
 

@@ -24,11 +24,12 @@ type cookie struct{ atomic.Int64 }
 
 // sight is what a connection knows of the schema.
 type sight struct {
-	version  *schema.Version[cookie]
-	tables   map[tableName]table // nil until it is needed
-	joins    bool                // a view may join by USING or NATURAL
-	lastForm lastForm
-	changes  schema.Changes[cookie]
+	version    *schema.Version[cookie]
+	tables     map[tableName]table // nil until it is needed
+	joins      bool                // a view may join by USING or NATURAL
+	schemaAsks counts              // that a view or a trigger may ask for
+	lastForm   lastForm
+	changes    schema.Changes[cookie]
 }
 
 type tableName struct{ database, name string }
@@ -44,6 +45,8 @@ type table struct {
 // heard is what the authorizer has reported of a statement, through views and triggers too.
 type heard struct {
 	reads, writes []tableName
+	inserts       bool
+	asks          counts
 	suspect       string
 	depends       *pool.Reach         // worked out from reads, once it is needed
 	parameters    []driver.NamedValue // with no values, for EXPLAIN
@@ -69,11 +72,19 @@ func (c *conn) authorize(action sqlite.AuthorizerActionCode, name, function, dat
 		if s.Class |= class; class.Has(pool.Doubt) {
 			s.suspect = function
 		}
+		s.asks |= countOf(sqltext.FoldASCII(function))
+	case sqlite.AuthTransaction, sqlite.AuthSavepoint:
+		c.boundaries++
+	case sqlite.AuthPragma:
+		if value := function; c.endangersOthers(name, value, database) {
+			return sqlite.AuthorizerIgnore
+		}
 	case sqlite.AuthRead:
-		if s.Class == 0 && !slices.Contains(s.reads, used) {
+		if !s.Script && !slices.Contains(s.reads, used) {
 			s.reads, s.depends = append(s.reads, used), nil
 		}
 	case sqlite.AuthInsert, sqlite.AuthUpdate, sqlite.AuthDelete:
+		s.inserts = s.inserts || action == sqlite.AuthInsert
 		if !s.Opaque && !slices.Contains(s.writes, used) {
 			s.writes = append(s.writes, used)
 		}
@@ -89,7 +100,7 @@ func (c *conn) hush() func() {
 }
 
 func (s *statement) noteParameters(args []driver.NamedValue) {
-	if s.Class == 0 && len(s.parameters) != len(args) {
+	if s.isRead() && len(s.parameters) != len(args) {
 		s.parameters = slices.Clone(args)
 		for i := range args {
 			s.parameters[i].Value = nil
@@ -147,10 +158,13 @@ func (c *conn) Suspect() string {
 
 // Reach implements [pool.Inspector].
 func (c *conn) Reach() pool.Reach {
-	s := c.last
-	if s == nil {
+	if c.last == nil {
 		return pool.Reach{}
 	}
+	return c.reachOf(c.last)
+}
+
+func (c *conn) reachOf(s *statement) pool.Reach {
 	if s.depends == nil {
 		reach, virtual, unsure := pool.Reach{Repeatable: true, Outdated: &c.version.Outdated}, 0, false
 		for _, name := range s.reads {
@@ -208,6 +222,8 @@ func (c *conn) learn() {
 		c.tables = map[tableName]table{}
 		c.joins = c.others || c.value("SELECT count(*) FROM main.sqlite_schema WHERE type = 'view' AND "+
 			"(lower(sql) GLOB '*using*' OR lower(sql) GLOB '*natural*')") != int64(0)
+		definitions, _ := c.value("SELECT group_concat(sql) FROM main.sqlite_schema WHERE type IN ('view', 'trigger')").(string)
+		c.schemaAsks = countsIn(definitions)
 	}
 }
 
@@ -255,7 +271,7 @@ func (c *conn) definition(name tableName) (text string, found bool) {
 		if database == "temp" && !c.others {
 			continue
 		}
-		rows, _ := c.ask(`SELECT sql FROM "`+strings.ReplaceAll(database, `"`, `""`)+`".sqlite_schema `+
+		rows, _ := c.ask("SELECT sql FROM "+quoteName(database)+".sqlite_schema "+
 			"WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE", driver.NamedValue{Ordinal: 1, Value: name.name})
 		if len(rows) > 0 {
 			text, found = rows[0][0].(string)

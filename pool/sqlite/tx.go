@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -92,8 +93,20 @@ func (c *conn) Rollback(depth int) error {
 	}
 	c.inTx, c.lost, c.debt = false, false, owesNothing
 	c.changes.Settle(c.pool.schema, false)
+	if c.writing == nil {
+		return nil
+	}
 	c.unlock()
-	return nil
+	return c.awaitTables(context.Background(), pool.AllTables()) // its reads have not waited
+}
+
+// undoScript follows a script that has failed. It rolls back a transaction that the script began and would have ended, in which
+// the caller's later writes would otherwise be lost.
+func (c *conn) undoScript(script string, wasInTx bool) {
+	if classify.FateOfTx(sqltext.SQLite, script, wasInTx, c.boundaries) == classify.Ends {
+		_ = c.run("ROLLBACK") // fails if the engine has already done it
+		c.status.Undone = true
+	}
 }
 
 func (c *conn) leave(depth int) {

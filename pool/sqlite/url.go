@@ -19,6 +19,7 @@ type target struct {
 	params   url.Values // for modernc and SQLite themselves
 	pragmas  []pragma   // in the URL's order
 	location *time.Location
+	ownTimes bool // it asks for dblease's form of times, whatever the file holds
 }
 
 type pragma struct{ name, value string }
@@ -77,7 +78,12 @@ func (t *target) addParam(part string) error {
 	case "mode":
 		t.params.Set(name, strings.ToLower(value))
 		return oneOf(name, value, "ro", "rw", "rwc", "memory")
-	case "immutable", "vfs", "_time_format", "_time_integer_format", "_timezone", "_inttotime", "_texttotime", "_dqs",
+	case "_time_format":
+		t.ownTimes = value == ownForm.parameter()
+		if !t.ownTimes {
+			t.params.Set(name, value)
+		}
+	case "immutable", "vfs", "_time_integer_format", "_timezone", "_inttotime", "_texttotime", "_dqs",
 		"_defensive", "_error_rc":
 		t.params.Set(name, value)
 	default:

@@ -110,10 +110,7 @@ func (c *conn) unlock() {
 // settle ends a statement that has left no transaction open, and returns the error for the caller.
 func (c *conn) settle(err error) error {
 	// A write that failed acknowledges nothing. It waits only if what it has read may not be durable yet.
-	if owing := &c.pool.sync.owing; c.committed {
-		owing.Add(1)
-		defer owing.Add(-1)
-	} else if err != nil && owing.Load() == 0 {
+	if err != nil && !c.committed && !c.pool.sync.owing.Load() {
 		c.debt = owesNothing
 	}
 	if c.writing != nil {

@@ -1,7 +1,10 @@
 package faults
 
 import (
+	"cmp"
 	"context"
+	"database/sql"
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -60,7 +63,9 @@ func beChild(role string) {
 		}
 	case "power": // alone, a writer closes the last connection and so removes the -wal file
 		writeInManyWays(ctx, db, 1, soak(24, 120))
-		writeInManyWays(ctx, db, 6, soak(12, 120))
+		stopReading := readInManyWays(ctx, db)
+		writeInManyWays(ctx, db, 6, soak(14, 120))
+		stopReading()
 	case "hold":
 		check(db.InTx(ctx, nil, func(context.Context) error {
 			fmt.Println("holding")
@@ -112,6 +117,9 @@ func writeInManyWays(ctx context.Context, db *lease.DB, writers, each int) {
 			for i := range each {
 				n := next.Add(1)
 				write := func(ctx context.Context) error { _, err := db.ExecContext(ctx, enter, n); return err }
+				if i%12 == 11 {
+					checkpointWithoutSync(ctx, db)
+				}
 				check(db.Run(ctx, "writer", func(ctx context.Context) error {
 					switch i % 12 {
 					case 1, 2:
@@ -138,4 +146,52 @@ func writeInManyWays(ctx context.Context, db *lease.DB, writers, each int) {
 		})
 	}
 	group.Wait()
+}
+
+// checkpointWithoutSync has a lease that wants no sync move the others' commits into the database, and overwrite the log.
+func checkpointWithoutSync(ctx context.Context, db *lease.DB) {
+	check(db.Run(ctx, "careless", func(ctx context.Context) error {
+		db.MustExecContext(ctx, "PRAGMA synchronous = OFF")
+		db.MustExecContext(ctx, "PRAGMA wal_checkpoint(RESTART)")
+		_, err := db.ExecContext(ctx, "INSERT INTO scraps VALUES (1)")
+		return err
+	}))
+}
+
+// readInManyWays prints each newest number that a read returns, until it is stopped.
+func readInManyWays(ctx context.Context, db *lease.DB) (stop func()) {
+	const newest = "SELECT n FROM entries ORDER BY rowid DESC LIMIT 1"
+	undo := errors.New("undo")
+	inTx := func(opts *sql.TxOptions) func(*int64) error {
+		return func(n *int64) error {
+			err := db.InTx(ctx, opts, func(ctx context.Context) error { return cmp.Or(db.GetContext(ctx, n, newest), undo) })
+			if errors.Is(err, undo) {
+				return nil
+			}
+			return err
+		}
+	}
+	var stopped atomic.Bool
+	var readers sync.WaitGroup
+	for _, read := range []func(*int64) error{
+		func(n *int64) error { return db.GetContext(ctx, n, newest) },
+		func(n *int64) error { return db.QueryRow("SELECT 1; " + newest).Scan(n) },
+		inTx(&sql.TxOptions{ReadOnly: true}),
+		inTx(nil),
+	} {
+		readers.Go(func() {
+			var n, last int64
+			for pace := time.Tick(time.Millisecond); !stopped.Load(); <-pace {
+				check(read(&n))
+				if n != last {
+					fmt.Println("saw", n)
+				}
+				last = n
+			}
+		})
+	}
+	return func() {
+		stopped.Store(true)
+		readers.Wait()
+	}
 }

@@ -98,8 +98,8 @@ type disk struct {
 	folders      map[int]bool
 	readOnly     map[int]bool
 	syncs        map[*syscallRecord]func()
-	acked        []int64
-	dropShared   bool // leave out the syncs that go through a read-only descriptor, which are the pool's own
+	acked        []int64 // by a write that has returned, or a read
+	dropShared   bool    // leave out the syncs that go through a read-only descriptor, which are the pool's own
 	counts       map[string]int
 }
 
@@ -112,8 +112,10 @@ func (d *disk) replay(e event) {
 	switch {
 	case e.name == "write" && e.starts && fd == 1:
 		var n int64
-		if _, err := fmt.Sscanf(e.text(1), "ack %d", &n); err == nil {
+		var how string
+		if _, err := fmt.Sscanf(e.text(1), "%s %d", &how, &n); err == nil {
 			d.acked = append(d.acked, n)
+			d.counts[how]++
 		}
 	case e.name == "fsync" || e.name == "fdatasync":
 		if e.starts {
@@ -206,7 +208,7 @@ func TestPowerLoss(t *testing.T) {
 	}
 	url, trace := testdb.SQLite.URL(t), filepath.Join(t.TempDir(), "trace")
 	f := open(t, pool.Config{URL: url})
-	f.MustExec("CREATE INDEX by_n ON entries (n)")
+	f.MustExec("CREATE INDEX by_n ON entries (n); CREATE TABLE scraps (n)")
 	require.NoError(t, f.Close())
 	path := url[len("sqlite:"):]
 	before, err := os.ReadFile(path)
@@ -214,6 +216,7 @@ func TestPowerLoss(t *testing.T) {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	cmd := exec.CommandContext(t.Context(), strace, "-f", "-qq", "-xx", "-s", "70000", "-o", trace, "-e", "signal=none",
+		"-e", "inject=fdatasync:delay_enter=2000", // so that reads come between a commit and its sync
 		"-e", "trace=?open,openat,write,pwrite64,fsync,fdatasync,ftruncate,?unlink,unlinkat", self)
 	cmd.Env = []string{
 		roleVariable + "=power", "DATABASE_URL=" + url + "?_pragma=wal_autocheckpoint(20)", "DATABASE_BUSY_TIMEOUT_MS=60000",
@@ -241,9 +244,9 @@ func TestPowerLoss(t *testing.T) {
 		return cuts, lossy, d
 	}
 	cuts, lossy, d := replay(false, soak(30, 600))
-	t.Logf("%d writes, %d cuts, %v", len(d.acked), cuts, d.counts)
+	t.Logf("%d cuts, %v", cuts, d.counts)
 	require.Zero(t, lossy)
-	require.Greater(t, min(d.counts["deletions"], d.counts["truncations"], d.counts["WAL starts"]), 1)
+	require.Greater(t, min(d.counts["deletions"], d.counts["truncations"], d.counts["WAL starts"], d.counts["saw"]), 1)
 	cuts, lossy, _ = replay(true, 0)
 	t.Logf("without the shared sync, %d of %d cuts lose a write", lossy, cuts)
 	require.Positive(t, lossy)
