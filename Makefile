@@ -9,7 +9,7 @@ test:
 	$(WITH_POSTGRES) sh -ec '$(TEST) -race ./...; $(TEST) -run Allocations ./lease; cd internal/peers; $(TEST) -race ./...'
 
 conformance:
-	$(WITH_POSTGRES) $(TEST) -race ./internal/conformance
+	$(WITH_POSTGRES) $(TEST) -race -run '$(ONLY)' ./internal/conformance
 
 soak:
 	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec '$(TEST) -v -run "$(RANDOMISED)" ./internal/conformance; $(TEST) -run ThreeProcesses ./lease/jobs; cd internal/peers; $(TEST) -v ./faults'
