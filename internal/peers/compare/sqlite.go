@@ -125,6 +125,7 @@ func (s *suite) sqlite() {
 		entrant{name: "1 shard", work: leased(one, sqlxStore(one).point)})
 	s.row("SQLite crowd", entrant{name: "640 goroutines", work: point, clients: 640},
 		entrant{name: "64 goroutines", work: point})
+	s.besideWrites()
 	s.waitingHandler(db, usual)
 	if strings.Contains("SQLite hit rates and memory", s.only) {
 		s.hitRates()
