@@ -32,19 +32,21 @@ type Verdict struct {
 	Prepares bool // makes or drops prepared statements of its own
 	SetsPath bool // may change the schemas in which names are looked up; a role does, through "$user"
 
-	Sets          Settings // that it may change
-	Reauthorizes  bool     // sets the session's authorization, which on older servers drops the role, even after a rollback
-	Isolates      bool     // sets a transaction's modes, which must come before its first query
-	ReadsSettings bool     // calls current_setting
-	Perishable    bool     // what the server makes of its text holds for one run only, as with the literal 'now'
-	AsksLastWrite bool     // calls last_insert_rowid, lastval or one of their kin
-	CountsRows    bool     // has an INSERT, UPDATE or DELETE
+	Sets          Settings     // that it may change
+	Reauthorizes  bool         // sets the session's authorization, which on older servers drops the role, even after a rollback
+	ReadsSettings bool         // calls current_setting
+	Perishable    bool         // what the server makes of its text holds for one run only, as with the literal 'now'
+	AsksLastWrite bool         // calls last_insert_rowid, lastval or one of their kin
+	CountsRows    bool         // has an INSERT, UPDATE or DELETE
+	Upserts       bool         // has an INSERT that may update instead
+	Inserts       sqltext.Name // the table of its last INSERT or MERGE
 
 	// LocalIf has, for each set_config that may or may not end with the transaction, the number of the parameter that
 	// decides it, or else 0.
 	LocalIf []int
 	Pragmas []string // the names of those that it sets
 
+	Begins             bool // begins a transaction or a savepoint
 	Commits, RollsBack bool // ends a whole transaction
 	Midway             bool // may commit and then go on, so a failure can leave part of it applied
 	Steps              bool // a CALL or the like: Midway, unless it runs inside a transaction
@@ -193,6 +195,7 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		c.lasting = true
 		return c.query(ts[1:])&^pool.NeedsLease | pool.Write
 	case verb.Is("copy") && ts.Has("from", "stdin"):
+		c.Inserts, _ = c.dialect.NameAt(ts, 1)
 		return c.write(ts, 1, true)
 	case verb.Is("truncate", "refresh", "grant", "revoke", "comment", "copy"):
 		c.lasting, c.Opaque = true, true
@@ -239,7 +242,7 @@ func (c *classifier) boundary(ts sqltext.Tokens) pool.Class {
 	switch verb := ts[0]; {
 	case verb.Is("begin", "start", "savepoint"):
 		c.inTx = true
-		c.Isolates = c.Isolates || ts.Index("isolation", "deferrable") > 0
+		c.Begins = true
 		if ts.At(1).Is("immediate", "exclusive") {
 			return pool.Boundary | pool.NeedsLease | pool.Write
 		}

@@ -48,7 +48,12 @@ func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 			i--
 		case targetOf(ts, i) > 0:
 			target = targetOf(ts, i)
-			class |= c.write(ts, target, t.Is("insert") && !ts[i:].Has("do", "update"))
+			upserts := t.Is("insert") && ts[i:].Has("do", "update")
+			class |= c.write(ts, target, t.Is("insert") && !upserts)
+			if t.Is("insert", "replace", "merge") {
+				c.Inserts, _ = c.dialect.NameAt(ts, target)
+				c.Upserts = c.Upserts || upserts
+			}
 		case i < target: // the words between a write's verb and its table
 		case isKeyword(ts, i):
 			class |= c.keyword(ts, i, g)

@@ -2,6 +2,7 @@ package classify
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/dblease/dblease/internal/sqltext"
 )
@@ -22,6 +23,9 @@ const (
 func FateOfTx(dialect sqltext.Dialect, script string, inTx bool, boundaries int) Fate {
 	tx, fate := transaction{dialect: dialect, open: inTx}, NotItsOwn
 	for s := range dialect.Statements(script) {
+		if fate == LeavesOpen && isUnclosed(s.Tokens[len(s.Tokens)-1]) {
+			return Ends // a quote has swallowed the rest
+		}
 		if !isBoundary(s.Tokens) {
 			continue
 		}
@@ -35,6 +39,10 @@ func FateOfTx(dialect sqltext.Dialect, script string, inTx bool, boundaries int)
 		}
 	}
 	return fate
+}
+
+func isUnclosed(t sqltext.Token) bool {
+	return (t.Text[0] == '\'' || t.Text[0] == '"') && strings.Count(t.Text, t.Text[:1])%2 == 1
 }
 
 func isBoundary(ts sqltext.Tokens) bool {

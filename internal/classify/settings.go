@@ -55,7 +55,6 @@ func (c *classifier) setStatement(ts sqltext.Tokens) {
 
 func (c *classifier) set(name string) {
 	c.Sets |= KindOfSetting(name)
-	c.Isolates = c.Isolates || strings.HasPrefix(name, "transaction")
 	if name == "authorization" || name == "session_authorization" {
 		c.Reauthorizes = true
 	}

@@ -56,7 +56,8 @@ func checkFailedScripts(t *testing.T, f *fixture, tenant func(context.Context) c
 	}
 	if f.Backend == testdb.SQLite {
 		scripts = append(scripts, []string{"SAVEPOINT a", "SAVEPOINT b", addDi, "RELEASE b", addTwice, "RELEASE A"},
-			[]string{"BEGIN", addTwice, "COMMIT", "BEGIN"}, []string{"BEGIN IMMEDIATE", "PRAGMA cache_size = 9", addTwice, "COMMIT"})
+			[]string{"BEGIN", addTwice, "COMMIT", "BEGIN"}, []string{"BEGIN", addDi, "SELECT 'unclosed", "COMMIT"},
+			[]string{"BEGIN IMMEDIATE", "PRAGMA cache_size = 9", addTwice, "COMMIT"})
 	}
 	for _, script := range scripts {
 		f.run(func(ctx context.Context) {

@@ -60,6 +60,9 @@ func TestAKeptStatementStaysWithItsSettings(t *testing.T) {
 			CREATE FUNCTION outer_tenant() RETURNS text IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN RETURN tenant(); END $$;
 			CREATE VIEW mine AS SELECT outer_tenant() AS tenant;
 			CREATE TABLE marks (tenant text DEFAULT tenant());
+			CREATE FUNCTION unread() RETURNS text LANGUAGE plpgsql AS $$ BEGIN RETURN tenant(); END $$;
+			CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.tenant := tenant(); RETURN NEW; END $$;
+			CREATE TABLE stamped (tenant text); CREATE TRIGGER stamp BEFORE INSERT ON stamped FOR EACH ROW EXECUTE FUNCTION stamp();
 			CREATE SCHEMA b; CREATE TABLE a.m (v int8); CREATE TABLE b.m (v float8)`))
 		for how, under := range f.underSetting() {
 			for name, read := range f.waysAndOptions() {
@@ -75,7 +78,9 @@ func TestAKeptStatementStaysWithItsSettings(t *testing.T) {
 				const since = "SELECT count(*)::text FROM events WHERE at >= '2024-01-01'"
 				expect("timezone", "Asia/Tokyo", "1", since)
 				expect("timezone", "UTC", "0", since)
-				for _, query := range []string{"SELECT tenant()", "TABLE mine", "INSERT INTO marks DEFAULT VALUES RETURNING tenant"} {
+				for _, query := range []string{
+					"SELECT tenant()", "TABLE mine", "SELECT unread()", "INSERT INTO marks DEFAULT VALUES RETURNING tenant", "INSERT INTO stamped DEFAULT VALUES RETURNING tenant",
+				} {
 					expect("app.tenant", "a", "a", query)
 					expect("app.tenant", "b", "b", query)
 				}
@@ -108,6 +113,9 @@ func TestALeasesSettingsDoNotShapeTheNextLeasesStatements(t *testing.T) {
 			require.Equal(t, "0", f.text(t.Context(), query), "%s, then %s", script, query)
 		}
 	}
+	f.MustExec(`CREATE FUNCTION since() RETURNS int STABLE LANGUAGE plpgsql AS $$ BEGIN RETURN count(*) FROM events WHERE at >= '2024-01-01'; END $$`)
+	f.MustExec("DO $$ BEGIN SET LOCAL timezone = 'Asia/Tokyo'; PERFORM since(); END $$")
+	require.Equal(t, "0", f.text(t.Context(), "SELECT since()"))
 	const since = "SELECT count(*) FROM events WHERE at >= '2024-01-01'"
 	require.NoError(t, f.batch(t.Context(), "SET LOCAL timezone = 'Asia/Tokyo'", "ALTER TABLE events ALTER at SET STATISTICS 5", since))
 	require.Equal(t, "0", f.text(t.Context(), since))
@@ -176,6 +184,13 @@ func TestStatementsAreSharedWhereTheyMeanTheSame(t *testing.T) {
 	}
 	f.tx(t.Context(), work)
 	f.tx(t.Context(), work)
+	f.MustExec("CREATE FUNCTION unread(int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 1; END'")
+	f.run(func(ctx context.Context) {
+		call := func() { f.text(ctx, "SELECT unread($1)", 1) }
+		call()
+		call()
+		require.Equal(t, 1, proxy.Trips(call), "a loop of calls that are in doubt")
+	})
 }
 
 func TestAHookThatSetsTheRoleSharesNoStatement(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/require"
 
+	"github.com/dblease/dblease"
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/pool"
@@ -117,6 +118,7 @@ func TestSQLitesCountsAreThoseOfANewConnection(t *testing.T) {
 		"INSERT INTO b (n) VALUES (1), (1)":                           "2 2",
 		"INSERT INTO b VALUES (2, 1) ON CONFLICT DO UPDATE SET n = 2": "2 1",
 		"INSERT INTO search (rowid, n) VALUES (2, 'x')":               "2 1",
+		"SELECT 1; INSERT INTO b VALUES (2, 1)":                       "2 1",
 		"INSERT INTO keyed VALUES (1)":                                "0 1",
 		"UPDATE watched SET n = 2":                                    "0 1",
 		"UPDATE users SET name = name":                                "0 3",
@@ -129,6 +131,13 @@ func TestSQLitesCountsAreThoseOfANewConnection(t *testing.T) {
 		})
 	}
 	require.Equal(t, "0", f.text(t.Context(), "SELECT n FROM log"))
+	f.MustExec("INSERT INTO a VALUES (1)")
+	f.run(func(ctx context.Context) {
+		f.exec(ctx, "PRAGMA query_only = on")
+		total := f.text(ctx, "SELECT total_changes()")
+		require.NoError(t, f.Raw(ctx, func(any) error { return nil }))
+		require.Equal(t, total+" 1", f.text(ctx, "SELECT total_changes() || ' ' || query_only FROM pragma_query_only"))
+	})
 	f.MustExec("INSERT INTO a VALUES (1)")
 	require.Equal(t, "0 0", counts(f.MustExec("SELECT 1")))
 	require.NoError(t, f.Raw(t.Context(), func(native any) error {
@@ -149,13 +158,49 @@ func TestASequenceThatCachesIDsLosesNone(t *testing.T) {
 		ids = append(ids, f.text(t.Context(), "INSERT INTO users DEFAULT VALUES RETURNING id"))
 	}
 	require.Equal(t, "4 5 6", strings.Join(ids, " "))
-	for range 2 {
-		f.run(func(ctx context.Context) {
-			f.exec(ctx, rename, "ann", 1)
-			require.Error(t, f.GetContext(ctx, new(int), "SELECT lastval()"))
-		})
-	}
-	f.run(func(ctx context.Context) {
+	ownID := func(ctx context.Context) {
 		require.Equal(t, f.text(ctx, "INSERT INTO users DEFAULT VALUES RETURNING id"), f.text(ctx, "SELECT lastval()"))
-	})
+	}
+	noID := func(ctx context.Context) {
+		f.exec(ctx, rename, "ann", 1)
+		require.Error(t, f.GetContext(ctx, new(int), "SELECT lastval()"))
+	}
+	for _, leases := range [][]func(context.Context){{ownID, noID}, {noID, ownID}} {
+		db, err := dblease.Open(t.Context(), pool.Config{URL: f.url, Size: 1})
+		require.NoError(t, err)
+		require.NoError(t, f.Close())
+		f.DB = db
+		f.MustExec("INSERT INTO users DEFAULT VALUES")
+		f.run(leases[0])
+		f.run(leases[1])
+	}
+}
+
+func TestPromise19DiscardingNeverTakesASnapshotEarly(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{Size: 1})
+	const isolate = "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE" // which fails once there is a snapshot
+	raw := func(ctx context.Context, query string) {
+		require.NoError(t, f.Raw(ctx, func(native any) error { _, err := native.(*pgx.Conn).Exec(ctx, query); return err }))
+	}
+	for _, work := range []func(context.Context){
+		func(ctx context.Context) { raw(ctx, isolate) },
+		func(ctx context.Context) { f.exec(ctx, "SET LOCAL app.mark = 1"); raw(ctx, isolate) },
+		func(ctx context.Context) { raw(ctx, "LOCK users"); raw(ctx, isolate) },
+		func(ctx context.Context) {
+			f.exec(ctx, "LOCK users")
+			f.exec(ctx, isolate+"; UPDATE users SET name = name")
+		},
+	} {
+		noEarlierID := func(ctx context.Context) {
+			work(ctx)
+			f.exec(ctx, "UPDATE users SET name = name")
+			require.Equal(t, "55000", dberrors.Code(f.try(ctx, "SELECT lastval()")))
+		}
+		f.MustExec("DO $$ BEGIN INSERT INTO users DEFAULT VALUES; END $$; INSERT INTO users DEFAULT VALUES")
+		f.MustExec("INSERT INTO users DEFAULT VALUES")
+		_ = f.InTx(t.Context(), nil, func(ctx context.Context) error { noEarlierID(ctx); return errUndo })
+		f.MustExec("INSERT INTO users DEFAULT VALUES")
+		f.run(func(ctx context.Context) { f.exec(ctx, "BEGIN"); noEarlierID(ctx); f.exec(ctx, "ROLLBACK") })
+	}
 }

@@ -31,6 +31,7 @@ func TestTimesThatAnotherDriverStoredAreFound(t *testing.T) {
 	for name, script := range map[string]string{
 		"alone":              events,
 		"in a text column":   `CREATE TABLE events ("at" TEXT UNIQUE); INSERT INTO events VALUES (?)`,
+		"beside empty text":  "CREATE TABLE events (at TEXT UNIQUE); INSERT INTO events VALUES (?), ('')",
 		"with no type":       "CREATE TABLE events (at PRIMARY KEY) WITHOUT ROWID; INSERT INTO events VALUES (?)",
 		"beside a default":   "CREATE TABLE events (at TIMESTAMP UNIQUE, made DATETIME DEFAULT CURRENT_TIMESTAMP); INSERT INTO events (at) VALUES (?)",
 		"beside SQL's times": events + "CREATE TABLE log (made DATETIME); INSERT INTO log VALUES (datetime('now')), (datetime('now', 'subsec'))",
@@ -51,6 +52,10 @@ func TestTimesThatAnotherDriverStoredAreFound(t *testing.T) {
 						require.True(t, dberrors.IsUniqueViolation(err), "%s%s: %v", name, params, err)
 					}
 					db.MustExec("INSERT INTO events (at) VALUES (?)", at.Add(time.Duration(round+1)*time.Hour+123456))
+					db.MustExec("CREATE TABLE IF NOT EXISTS log (made DATETIME)")
+					db.MustExec("INSERT INTO log VALUES (?)", at.Add(123456))
+					require.NoError(t, db.Get(&found, "SELECT count(DISTINCT at) FROM events, log WHERE at = ?", at))
+					require.Equal(t, 1, found, "%s%s: %v", name, params, at)
 					require.NoError(t, db.Close())
 				}
 			}
@@ -66,12 +71,14 @@ func TestAFileWithDbleasesOwnTimesKeepsTheirForm(t *testing.T) {
 		script string
 		warns  bool
 	}{
-		"alone":                    {ours, false},
-		"beside text":              {ours + "CREATE TABLE notes (body TEXT); INSERT INTO notes VALUES (?), ('hello')", false},
-		"in the same column":       {ours + "INSERT INTO events VALUES (?)", true},
-		"in another table":         {ours + foreign, false},
-		"with a fraction":          {ours + foreign + "INSERT INTO events VALUES ('2026-03-01 09:00:00.000001')", true},
-		"in a column of a default": {"CREATE TABLE events (at DATETIME DEFAULT CURRENT_TIMESTAMP); INSERT INTO events VALUES ('2026-03-01 09:00:00')", false},
+		"alone":                              {ours, false},
+		"beside text":                        {ours + "CREATE TABLE notes (body TEXT); INSERT INTO notes VALUES (?), ('hello')", false},
+		"in the same column":                 {ours + "INSERT INTO events VALUES (?)", true},
+		"in another table":                   {ours + foreign, false},
+		"with a fraction":                    {ours + foreign + "INSERT INTO events VALUES ('2026-03-01 09:00:00.000001')", false},
+		"beside imported text":               {ours + "CREATE TABLE a AS SELECT '2020-03-01 09:00:00+02:00'; CREATE TABLE b AS SELECT ?", false},
+		"in a default, beside another table": {"CREATE TABLE events (at DATETIME DEFAULT CURRENT_TIMESTAMP); INSERT INTO events VALUES ('2026-03-01 09:00:00');" + foreign, false},
+		"in a column of a default":           {"CREATE TABLE events (at DATETIME DEFAULT CURRENT_TIMESTAMP); INSERT INTO events VALUES ('2026-03-01 09:00:00')", false},
 	} {
 		f := open(t, testdb.SQLite, pool.Config{URL: plainFile(t, "", at, c.script)})
 		f.MustExec("INSERT INTO events VALUES (?)", at)

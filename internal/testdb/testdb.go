@@ -95,7 +95,13 @@ func (b Backend) URL(t testing.TB) string {
 	if b == SQLite {
 		return "sqlite:" + filepath.Join(t.TempDir(), "test.db")
 	}
-	server, name := ServerURL(t), Name()
+	return DatabaseOn(t, ServerURL(t))
+}
+
+// DatabaseOn is [Backend.URL] for a given PostgreSQL server.
+func DatabaseOn(t testing.TB, server string) string {
+	t.Helper()
+	name := Name()
 	Admin(t, server, "CREATE DATABASE "+name)
 	t.Cleanup(func() { Admin(t, server, "DROP DATABASE "+name+" WITH (FORCE)") })
 	u, err := url.Parse(server)
@@ -105,8 +111,11 @@ func (b Backend) URL(t testing.TB) string {
 }
 
 // Role returns a new PostgreSQL role. Call it before URL, so that it is dropped after the database.
-func Role(t testing.TB) string {
-	server, name := ServerURL(t), Name()
+func Role(t testing.TB) string { return RoleOn(t, ServerURL(t)) }
+
+// RoleOn is [Role] for a given server.
+func RoleOn(t testing.TB, server string) string {
+	name := Name()
 	Admin(t, server, "CREATE ROLE "+name)
 	t.Cleanup(func() { Admin(t, server, "DROP ROLE "+name) })
 	return name

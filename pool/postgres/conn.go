@@ -50,16 +50,15 @@ type checkout struct {
 	wasReadOnly, askedReadOnly bool
 	changes                    schema.Changes[knowledge]
 	sight
-	drift     drift
-	ids       lastIDs
-	discards  []string  // what the current statement must be preceded by
-	nextPlans planScope // that holds once they have run
-	settings  settings
-	pending   []rider // what has yet to be sent of the open transaction
-	guard     []rider // on a standby, what the next statement must be preceded by
-	guarded   shown   // and what that shows
-	wrapped   bool    // the open transaction ends with the current call, as one that only carries its tenant does
-	confined  bool    // the open transaction carries a tenant that statements have set up
+	drift drift
+	ids   lastIDs
+	leftovers
+	settings settings
+	pending  []rider // what has yet to be sent of the open transaction
+	guard    []rider // on a standby, what the next statement must be preceded by
+	guarded  shown   // and what that shows
+	wrapped  bool    // the open transaction ends with the current call, as one that only carries its tenant does
+	confined bool    // the open transaction carries a tenant that statements have set up
 	// abandoned means that a transaction has ended by closing the connection, which then reports it open for ever.
 	abandoned bool
 }
@@ -109,7 +108,6 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 	anything := &statement{version: c.pool.schema.Current(), private: true}
 	anything.Class, anything.Script = pool.Doubt, true
-	anything.found.KeepsPlans, anything.found.FoldsSettings = true, true
 	err := c.begin(ctx)
 	if err == nil {
 		err = c.discardLeftovers(ctx, anything)
@@ -123,6 +121,7 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 	if err != nil {
 		return c.unwrap(ctx, c.translate(ctx, err, commitsNothing))
 	}
+	c.noteDiscards(nil)
 	err = c.callRaw(anything, fn)
 	if c.pgx.PgConn().IsBusy() { // fn left rows open
 		_ = c.pgx.Close(ctx)
@@ -149,7 +148,6 @@ func (c *conn) callRaw(anything *statement, fn func(native any) error) error {
 		loan.confined = false
 		c.noteReadOnly()
 		c.follow(anything)
-		c.drift.shapedPlans = true
 		c.ran = 0
 		if wire.altered.Swap(false) {
 			c.changes.MayHaveAltered(c.pool.schema, c.inTx())

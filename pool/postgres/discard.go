@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/pool"
 )
 
 // A session keeps two things that no statement's class shows: the last values of its sequences, and the plans of its PL/pgSQL
@@ -17,63 +18,116 @@ const (
 	discardPlans = "DISCARD PLANS"
 )
 
-// planScope holds the settings under which a session's functions have made their plans.
-type planScope struct{ builtin, custom string }
+// planScope holds the settings under which a session's functions have made their plans. The zero value means that they have none.
+type planScope struct {
+	made            bool
+	builtin, custom string
+}
+
+// leftovers is what a checkout knows of the discarding.
+type leftovers struct {
+	discards  []string  // that must come before the current statement
+	queued    bool      // they are among the pending riders
+	nextPlans planScope // holds once they have run
+	queried   bool      // the open transaction has its snapshot
+}
 
 // unknownPlans differs from every scope that settings give.
 const unknownPlans = "?"
 
 // discardLeftovers comes before each statement.
 func (c *conn) discardLeftovers(ctx context.Context, s *statement) error {
-	c.discards = nil
-	// Discarding takes a transaction's snapshot, so there it must not come before a script that sets the isolation level.
 	status := c.pgx.PgConn().TxStatus()
-	possible := status == 'I' || status == 'T' && (s.Queries || !s.Isolates)
+	c.leftovers = leftovers{queried: c.queried && status != 'I'}
 	if status == 'E' && !s.Script { // it will fail, or only end the transaction
 		return nil
 	}
+	// Discarding takes a transaction's snapshot, which a script may not want before it has taken a lock or set the isolation level.
+	// So if a transaction starts with anything but a query, all is discarded before it begins.
+	if status == 'I' && !s.Queries && (c.unbegun() || s.Begins) {
+		c.discardAll()
+	}
+	possible := status == 'I' || status == 'T' && (s.Queries || !s.Script || c.queried)
+	c.queried = c.queried || s.Queries
 	if err := c.hideEarlierIDs(s, possible); err != nil {
 		return err
 	}
 	c.hideOtherPlans(s, possible)
-	if s.Queries {
-		return nil // they ride with it
+	switch {
+	case s.Queries, len(c.discards) == 0: // they ride with it
+		return nil
+	case c.unbegun():
+		c.pending = slices.Concat([]rider{{sql: "BEGIN"}}, c.discardRiders(), []rider{{sql: "COMMIT"}}, c.pending)
+		c.queued = true
+		return nil
 	}
 	err := c.discardNow(ctx)
 	c.unsent = err != nil
 	return err
 }
 
+func (c *conn) discardAll() {
+	if c.session.earlierIDs && !c.ids.mingled && c.pool.mayDiscardIDs() {
+		c.discard(discardIDs)
+	}
+	if c.session.plans.made {
+		c.discard(discardPlans)
+	}
+}
+
+func (l *leftovers) discard(statement string) {
+	if !slices.Contains(l.discards, statement) {
+		l.discards = append(l.discards, statement)
+	}
+}
+
+// discardRiders returns the discards that have yet to be sent.
+func (l *leftovers) discardRiders() (riders []rider) {
+	if l.queued {
+		return nil
+	}
+	for _, statement := range l.discards {
+		riders = append(riders, rider{sql: statement})
+	}
+	return riders
+}
+
 // hideOtherPlans is for a statement that may run a function's plans, which like a kept statement are shaped by the settings.
 func (c *conn) hideOtherPlans(s *statement, possible bool) {
-	if !s.found.KeepsPlans && !s.found.MaySetState {
+	unread := s.Class.Has(pool.Doubt) || s.found.MaySetState // it runs code that may do anything
+	if !s.found.KeepsPlans && !unread {
 		return
 	}
-	was, now, changed := c.session.plans, planScope{c.settings.builtin, c.settings.custom}, c.drift.changed()
+	was, changed := c.session.plans, c.drift.changed()
+	now := planScope{made: true, builtin: c.settings.builtin, custom: c.settings.custom}
 	if changed.Has(classify.BuiltinSettings) {
 		now.builtin += c.session.uniqueScope()
 	}
-	if !s.found.FoldsSettings {
-		now.custom = was.custom
-	} else if changed != 0 {
+	if changed != 0 {
 		now.custom += c.session.uniqueScope()
 	}
-	othersToo := c.pool.cfg.TransactionPooling && (now.builtin != "" || s.found.FoldsSettings) // they use the same server connection
-	if was != now || othersToo {
-		c.session.plans.builtin = unknownPlans
-		c.nextPlans = now
-		if possible {
-			c.discards = append(c.discards, discardPlans)
-		}
+	// Behind a transaction pooler, other clients have used the same server connection.
+	mayDiffer := c.pool.cfg.TransactionPooling && (now.builtin != "" || s.found.FoldsSettings || unread && now.custom != "")
+	if !s.found.FoldsSettings && !unread {
+		now.custom = was.custom
 	}
-	if changed.Has(unseenSettings) && s.found.KeepsPlans {
+	if was.made && was != now || mayDiffer {
+		c.session.plans = planScope{made: true, builtin: unknownPlans}
+		if possible {
+			c.discard(discardPlans)
+		}
+	} else if !slices.Contains(c.discards, discardPlans) {
+		c.session.plans = now
+	}
+	c.nextPlans = now
+	if s.Class.Has(pool.Doubt) || changed.Has(unseenSettings) && s.found.KeepsPlans {
 		c.drift.shapedPlans = true
 	}
 }
 
 // discardNow is for a statement that nothing can ride with.
 func (c *conn) discardNow(ctx context.Context) error {
-	if len(c.discards) == 0 {
+	if len(c.discards) == 0 || c.queued {
 		return nil
 	}
 	err := c.pgx.PgConn().Exec(ctx, strings.Join(c.discards, ";")).Close()
@@ -88,6 +142,8 @@ func (c *conn) noteDiscards(err error) {
 	}
 	if err == nil && slices.Contains(c.discards, discardPlans) {
 		c.session.plans = c.nextPlans
+	} else if err != nil && c.nextPlans.made && c.session.plans != c.nextPlans {
+		c.session.plans = planScope{made: true, builtin: unknownPlans}
 	}
 	c.discards = nil
 }
@@ -99,6 +155,6 @@ func (c *conn) leaveLeftovers() {
 	}
 	c.ids = lastIDs{}
 	if c.drift.shapedPlans {
-		c.session.plans.builtin = unknownPlans
+		c.session.plans = planScope{made: true, builtin: unknownPlans}
 	}
 }

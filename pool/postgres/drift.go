@@ -16,6 +16,7 @@ type drift struct {
 	lasting classify.Settings // until the session is reset
 	local   classify.Settings // until the transaction ends
 
+	lastRun     string
 	needsReset  bool // something has run that may have left state, though its class does not say so
 	shapedPlans bool // a function may have kept plans that it made under settings which are not known
 }
@@ -46,7 +47,10 @@ func (c *conn) noteDrift(s *statement) {
 		d.shapedPlans = true
 	}
 	changes := s.Sets | s.found.Sets
-	if s.Class.Has(pool.Doubt) || hidden && !d.lasting.Has(unseenSettings) {
+	// Nothing has been prepared since a statement that follows itself last ran, so a loop need not prepare it each time.
+	repeated := s.query != "" && s.query == d.lastRun && !s.Script && d.lasting.Has(unseenSettings)
+	d.lastRun = s.query
+	if s.Class.Has(pool.Doubt) && !repeated || hidden && !d.lasting.Has(unseenSettings) {
 		changes |= unseenSettings
 	}
 	if hidden {

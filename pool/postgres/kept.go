@@ -25,6 +25,7 @@ const keptPrefix = "dblease_"
 type keptKey struct {
 	scope, query string
 	own          bool // it is not shared between holders
+	unnamed      bool // the call's mode asks the server to keep nothing
 }
 
 // name returns the statement's name on the server. Behind a transaction pooler that nobody has declared, a name may reach
@@ -111,7 +112,13 @@ func (k *keeper) onServer() int {
 	if !k.named || k.shared == nil {
 		return 0
 	}
-	return k.shared.Len() + k.own.Len() + len(k.closing)
+	n := len(k.closing)
+	for _, s := range append(k.shared.Values(), k.own.Values()...) {
+		if s.Name != "" {
+			n++
+		}
+	}
+	return n
 }
 
 // keyOf returns the key for a statement, or for one of the texts of a batch.
@@ -140,7 +147,7 @@ func (c *conn) prepare(ctx context.Context, key keptKey, keep bool) (s *kept, er
 			return s, nil
 		}
 	}
-	if keep && c.session.named {
+	if keep && c.session.named && !key.unnamed {
 		name = key.name()
 	}
 	if tracer, ok := c.pool.tracer.(pgx.PrepareTracer); ok {

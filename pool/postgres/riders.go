@@ -33,10 +33,7 @@ func (c *conn) riders() []rider {
 	} else if c.guard != nil {
 		riders = c.guard // a standby runs no transaction
 	}
-	for _, discard := range c.discards {
-		riders = append(slices.Clip(riders), rider{sql: discard})
-	}
-	return riders
+	return append(slices.Clip(riders), c.discardRiders()...)
 }
 
 func (c *conn) hasRiders() bool {

@@ -141,6 +141,7 @@ func (c *conn) countBoundary(tag pgconn.CommandTag) {
 // ready prepares the statement, if its mode needs a description.
 func (a *answer) ready() error {
 	if a.mode <= pgx.QueryExecModeDescribeExec {
+		a.key.unnamed = a.mode == pgx.QueryExecModeCacheDescribe
 		a.kept, a.err = a.conn.prepare(a.ctx, a.key, !a.perishable && a.mode != pgx.QueryExecModeDescribeExec)
 	}
 	return a.err

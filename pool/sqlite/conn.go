@@ -54,11 +54,12 @@ type conn struct {
 
 	// About the current or last statement.
 	status                pool.Status
-	inEngine              bool // still set afterwards only if a user's function panicked
-	committed, rolledBack bool // set by SQLite's hooks
-	recompiled            bool // set by the authorizer
-	boundaries            int  // how many of its boundaries the authorizer has heard
-	frozen                bool // the authorizer must refuse
+	inEngine              bool   // still set afterwards only if a user's function panicked
+	committed, rolledBack bool   // set by SQLite's hooks
+	recompiled            bool   // set by the authorizer
+	boundaries            int    // how many of its boundaries the authorizer has heard
+	ignoredMode           string // the database whose journal mode the authorizer has kept from changing
+	frozen                bool   // the authorizer must refuse
 	queued                time.Time
 	shortened, queryOnly  bool // settings to take back afterwards
 }
@@ -112,6 +113,10 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 		native, err = c.native.QueryContext(ctx, last.query, args)
 	}
 	c.inEngine = false
+	if err == nil && c.ignoredMode != "" && last.Pragma { // SQLite answers such a PRAGMA with the mode that is in force
+		_ = native.Close()
+		native, err = c.native.QueryContext(ctx, "PRAGMA "+c.ignoredMode+".journal_mode", nil)
+	}
 	if c.noteRun(last); err != nil {
 		return nil, c.finish(&s.Verdict, err)
 	}
@@ -192,11 +197,10 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 	s.noteParameters(args)
 	if !s.Script {
 		if err = c.clearWay(ctx, s, args); err == nil {
-			c.watchInserts(s)
+			c.watchInsert(s)
 		}
 		return s, s, args, err
 	}
-	c.watchInserts(s)
 	if last, args, err = c.lead(ctx, s, args); err != nil {
 		err = c.finish(&s.Verdict, err)
 	}
@@ -206,7 +210,7 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 // guard refuses a text that cannot mean here what its author meant.
 func (c *conn) guard(v *classify.Verdict) error {
 	c.committed, c.rolledBack, c.recompiled, c.queued = false, false, false, time.Time{}
-	c.boundaries = 0
+	c.boundaries, c.ignoredMode = 0, ""
 	if c.lost {
 		if err := c.endLost(v); err != nil {
 			return err

@@ -2,10 +2,9 @@ package sqlite
 
 import (
 	"database/sql/driver"
+	"errors"
 	"fmt"
 	"regexp"
-
-	"modernc.org/sqlite"
 
 	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/internal/sqltext"
@@ -29,9 +28,10 @@ type inheritance struct {
 	left  counts // which the next holder will inherit
 	stale counts // which are still an earlier holder's
 
-	// While a statement that may insert is watched: the ID before it, and whether it has inserted that same ID.
-	watching, repeated bool
-	id                 int64
+	// While an INSERT runs and the ID is stale: the statement, the ID, and whether it may update a row of that ID.
+	insert    *statement
+	id        int64
+	mayUpdate bool
 }
 
 var countFunction = regexp.MustCompile(`(?i)\b(last_insert_rowid|changes)\W*\(`)
@@ -66,6 +66,9 @@ func (c *conn) hideCounts(s *statement) error {
 		if s.AsksLastWrite {
 			asked |= countsIn(s.query)
 		}
+		if s.Script && s.Inserts.Name != "" { // too much happens in it for watchInsert
+			asked |= lastID
+		}
 	}
 	if asked&c.inherited.stale == 0 {
 		return nil
@@ -75,64 +78,75 @@ func (c *conn) hideCounts(s *statement) error {
 
 // resetCounts sets the stale counts to 0, and keeps the other. It expires the connection's compiled statements.
 func (c *conn) resetCounts() error {
-	now, err := c.ask("SELECT last_insert_rowid(), changes()")
-	if err != nil {
-		return err
-	}
-	old := result{now[0][0].(int64), now[0][1].(int64)}
+	old := c.counts()
 	if want := old.without(c.inherited.stale); want != old {
-		err = c.run(fmt.Sprintf(`CREATE TEMP TABLE IF NOT EXISTS dblease_counts (n);
-			REPLACE INTO temp.dblease_counts (rowid) VALUES (%d);
-			WITH RECURSIVE n AS (SELECT 1 UNION ALL SELECT 1 FROM n LIMIT %d) REPLACE INTO temp.dblease_counts (rowid) SELECT %[1]d FROM n;
-			DROP TABLE temp.dblease_counts`, want.id, want.rows))
-		c.committed = false
-	}
-	if err != nil {
-		return fmt.Errorf("dblease: cannot reset the last inserted ID that an earlier lease has left: %w", err)
+		c.setCounts(want)
+		if c.counts() != want {
+			return errors.New("dblease: cannot reset the last inserted ID that an earlier lease has left")
+		}
 	}
 	c.inherited.stale = 0
 	return nil
 }
 
-// watchInserts comes before a statement runs. An ID that has not changed afterwards may still be the statement's own, since
-// tables share their numbers, and only SQLite's hook can tell.
-func (c *conn) watchInserts(s *statement) {
-	in := &c.inherited
-	if in.stale&lastID == 0 || !s.CountsRows || s.compiled != nil && !s.inserts {
-		return
+func (c *conn) counts() (now result) {
+	if rows, _ := c.ask("SELECT last_insert_rowid(), changes()"); len(rows) > 0 { // it touches no file, so it cannot fail
+		now = result{rows[0][0].(int64), rows[0][1].(int64)}
 	}
-	in.id, _ = c.value("SELECT last_insert_rowid()").(int64)
-	in.watching, in.repeated = true, false
-	c.native.RegisterPreUpdateHook(func(row sqlite.SQLitePreUpdateData) {
-		if row.NewRowID == in.id && row.Op == int32(sqlite.AuthInsert) && row.Depth() == 0 {
-			in.repeated = true
-		}
-	})
+	return now
+}
+
+// setCounts leaves it to its caller to check the outcome.
+func (c *conn) setCounts(want result) {
+	if c.value("PRAGMA query_only") == int64(1) {
+		_ = c.run("PRAGMA query_only = off")
+		defer func() { _ = c.run("PRAGMA query_only = on") }()
+	}
+	_ = c.run("CREATE TEMP TABLE dblease_counts (n)")
+	// This fails at its second row, and so sets the ID with no change for total_changes to count.
+	_ = c.run(fmt.Sprintf("INSERT INTO temp.dblease_counts (rowid) VALUES (%d), (%[1]d)", want.id))
+	_ = c.run(fmt.Sprintf(`WITH RECURSIVE n AS (SELECT 1 UNION ALL SELECT 1 FROM n LIMIT %d)
+		REPLACE INTO temp.dblease_counts (rowid) SELECT %d FROM n`, want.rows, want.id))
+	_ = c.run("DROP TABLE temp.dblease_counts")
+	c.committed, c.rolledBack = false, false
+}
+
+// watchInsert comes before a single statement runs.
+func (c *conn) watchInsert(s *statement) {
+	in := &c.inherited
+	if in.stale&lastID != 0 && s.Inserts.Name != "" {
+		in.insert, in.id = s, c.counts().id
+		in.mayUpdate = s.Upserts && c.hasRow(s.Inserts, in.id)
+	}
+}
+
+// hasRow is false for a view, and for a table without row IDs.
+func (c *conn) hasRow(table sqltext.Name, id int64) bool {
+	from := quoteName(table.Name)
+	if table.Schema != "" {
+		from = quoteName(table.Schema) + "." + from
+	}
+	return c.value(fmt.Sprintf("SELECT 1 FROM %s WHERE _rowid_ = %d", from, id)) != nil
 }
 
 // noteCounts follows a statement, and returns its result as the holder may see it. ran is nil if it failed or had rows.
 func (c *conn) noteCounts(ran driver.Result) driver.Result {
 	in := &c.inherited
-	if in.stale == 0 {
+	if in.stale == 0 || ran == nil && in.insert == nil {
 		return ran
 	}
 	var now result
 	if ran != nil {
 		now.id, _ = ran.LastInsertId() // modernc's never fail
 		now.rows, _ = ran.RowsAffected()
-	} else if in.watching {
-		now.id, _ = c.value("SELECT last_insert_rowid()").(int64)
+	} else {
+		now = c.counts()
 	}
-	if in.watching {
-		c.native.RegisterPreUpdateHook(nil)
-		if in.repeated || now.id != in.id {
-			in.stale &^= lastID
-		}
-		in.watching = false
+	// An ID that has not changed may still be the statement's own, since tables share their numbers.
+	if s := in.insert; s != nil && (now.id != in.id || now.rows > 0 && !in.mayUpdate && c.hasRow(s.Inserts, in.id)) {
+		in.stale &^= lastID
 	}
-	if ran == nil {
-		return nil
-	}
+	in.insert = nil
 	return now.without(in.stale)
 }
 

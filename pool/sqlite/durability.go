@@ -84,7 +84,11 @@ func (c *conn) endangersOthers(name, value, database string) bool {
 	}
 	switch name {
 	case "journal_mode":
-		return strings.HasPrefix("off", value) || strings.HasPrefix("memory", value) // SQLite takes any prefix
+		c.ignoredMode = ""
+		if c.pool.tempDir == "" && (strings.HasPrefix("off", value) || strings.HasPrefix("memory", value)) { // SQLite takes any prefix
+			c.ignoredMode = quoteName(cmp.Or(database, "main"))
+		}
+		return c.ignoredMode != ""
 	case "fullfsync":
 		return !slices.Contains([]string{"on", "yes", "true", "1"}, value)
 	case "synchronous":

@@ -4,7 +4,6 @@ import (
 	"database/sql/driver"
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 )
 
@@ -70,11 +69,19 @@ func (c timeColumn) foreignForms() (forms []timeForm) {
 	return forms
 }
 
-func (c timeColumn) mayBeOurs() bool { return c.saw&sawCoarse != 0 && !c.clocked }
-
-// surelyOurs also counts coarse times beside another driver's, since a program fills a column from its arguments or from SQL.
-func (c timeColumn) surelyOurs() bool {
-	return c.saw&sawPrecise != 0 || c.mayBeOurs() && len(c.foreignForms()) > 0
+// claim returns the form that the column asks for. Coarse times beside another driver's count as dblease's, unless they are the
+// column's default, since a program fills a column either from its arguments or from SQL.
+func (c timeColumn) claim() (timeForm, claim) {
+	foreign, coarse := c.foreignForms(), c.saw&sawCoarse != 0
+	switch {
+	case c.saw&sawPrecise != 0, coarse && !c.clocked && len(foreign) > 0:
+		return ownForm, surelyOurs
+	case len(foreign) > 0:
+		return foreign[0], otherDriver
+	case coarse:
+		return ownForm, maybeOurs
+	}
+	return ownForm, noClaim
 }
 
 // surveyedTable is a table and what its columns have shown.
@@ -100,7 +107,11 @@ func (c *conn) surveyTimes() ([]timeColumn, error) {
 			}
 			columns = append(columns, t.columns...)
 		}
-		if slices.ContainsFunc(columns, timeColumn.surelyOurs) {
+		var seen sighting
+		for _, column := range columns {
+			seen |= column.saw
+		}
+		if seen&sawPrecise != 0 && seen&(sawString|sawOffset) == 0 { // the file is dblease's own
 			break
 		}
 	}
@@ -136,7 +147,7 @@ func (c *conn) survey(t *surveyedTable, limit int) error {
 		if limit == glanceRows || column.mayHoldTimes() {
 			// A long text is not loaded, and modernc does not parse an expression as it would the column.
 			read = append(read, &t.columns[i])
-			texts = append(texts, fmt.Sprintf("iif(typeof(%s) = 'text', iif(octet_length(%[1]s) < 80, %[1]s, ''), NULL)", quoteName(column.name)))
+			texts = append(texts, fmt.Sprintf("iif(typeof(%s) = 'text', iif(octet_length(%[1]s) < 80, %[1]s, 'long'), NULL)", quoteName(column.name)))
 		}
 	}
 	for _, order := range t.orders {
@@ -157,7 +168,7 @@ func (c *conn) survey(t *surveyedTable, limit int) error {
 
 func note(columns []*timeColumn, row []driver.Value) {
 	for i, value := range row {
-		if text, ok := value.(string); ok {
+		if text, ok := value.(string); ok && text != "" {
 			columns[i].saw |= sightingOf(text)
 		}
 	}

@@ -45,7 +45,7 @@ type table struct {
 // heard is what the authorizer has reported of a statement, through views and triggers too.
 type heard struct {
 	reads, writes []tableName
-	inserts       bool
+	timed         []string // the tables that it writes, or whose times it reads, if their forms differ
 	asks          counts
 	suspect       string
 	depends       *pool.Reach         // worked out from reads, once it is needed
@@ -80,11 +80,12 @@ func (c *conn) authorize(action sqlite.AuthorizerActionCode, name, function, dat
 			return sqlite.AuthorizerIgnore
 		}
 	case sqlite.AuthRead:
+		s.noteTimes(c.pool.times, used.name, function)
 		if !s.Script && !slices.Contains(s.reads, used) {
 			s.reads, s.depends = append(s.reads, used), nil
 		}
 	case sqlite.AuthInsert, sqlite.AuthUpdate, sqlite.AuthDelete:
-		s.inserts = s.inserts || action == sqlite.AuthInsert
+		s.noteTimes(c.pool.times, used.name, "")
 		if !s.Opaque && !slices.Contains(s.writes, used) {
 			s.writes = append(s.writes, used)
 		}

@@ -2,11 +2,13 @@ package sqlite
 
 import (
 	"database/sql/driver"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
 )
 
 // SQLite compares times as text, so a query finds a stored time only if its argument is written in the same form. This file
@@ -41,12 +43,27 @@ func (f timeForm) parameter() string {
 
 // timeForms says how a pool writes times. It never changes.
 type timeForms struct {
-	usual timeForm
-	// If that is another driver's, tables has the form of each table that holds times. Some may have only times that look like
-	// those of CURRENT_TIMESTAMP, which dblease may have written.
-	tables  map[string]timeForm
+	usual   timeForm
+	tables  map[string]timeTable // those that hold times; nil unless some hold another driver's
 	warning string
 }
+
+// timeTable is a table that holds times.
+type timeTable struct {
+	form    timeForm
+	claim   claim
+	columns []string
+}
+
+// claim says how strongly a table asks for its form. Among a statement's tables, the strongest wins.
+type claim uint8
+
+const (
+	noClaim     claim = iota
+	maybeOurs         // its times look like those of CURRENT_TIMESTAMP, and dblease may have written them
+	otherDriver       // another driver has written some
+	surelyOurs        // dblease has written some
+)
 
 // findTimeForms looks at the database, unless the URL has made the choice.
 func (c *conn) findTimeForms() (timeForms, error) {
@@ -63,60 +80,76 @@ func (c *conn) findTimeForms() (timeForms, error) {
 	return chooseTimeForms(columns)
 }
 
-// chooseTimeForms follows the other driver whose times a database holds, unless dblease has surely written some of its own.
+// chooseTimeForms lets each table keep the form that it has, so that nothing which is written later changes the choice. A table with
+// no times gets another driver's form only if the whole file looks like that driver's.
 func chooseTimeForms(columns []timeColumn) (timeForms, error) {
 	foreign := slices.DeleteFunc(slices.Clone(columns), func(c timeColumn) bool { return len(c.foreignForms()) == 0 })
 	if len(foreign) == 0 {
 		return timeForms{}, nil
 	}
-	first, form := foreign[0], foreign[0].foreignForms()[0]
-	other := slices.IndexFunc(foreign, func(c timeColumn) bool { return !slices.Equal(c.foreignForms(), []timeForm{form}) })
-	mayBeOurs := slices.ContainsFunc(columns, timeColumn.mayBeOurs)
-	switch {
-	case slices.ContainsFunc(columns, timeColumn.surelyOurs), other >= 0 && mayBeOurs:
-		return timeForms{warning: fmt.Sprintf("dblease: the column %s holds times in another driver's form, which a query's time does "+
-			"not match, since the file has times in dblease's form too. Convert them, or choose a form with _time_format=%s or "+
-			"_time_format=utc in the URL", first, form.parameter())}, nil
-	case other >= 0:
-		return timeForms{}, fmt.Errorf("it holds times in two forms (see the columns %s and %s), and a query's time can match only one. "+
-			"Choose with _time_format=%s or _time_format=%s in the URL", first, foreign[other], stringForm.parameter(), offsetForm.parameter())
-	case !mayBeOurs:
-		return timeForms{usual: form}, nil
-	}
-	tables := map[string]timeForm{}
+	forms := timeForms{usual: foreign[0].foreignForms()[0], tables: map[string]timeTable{}}
 	for _, c := range columns {
-		if c.mayBeOurs() {
-			tables[sqltext.FoldASCII(c.table)] = ownForm
+		t := forms.tables[sqltext.FoldASCII(c.table)]
+		if form, claim := c.claim(); claim > t.claim {
+			t.form, t.claim = form, claim
 		}
+		if c.mayHoldTimes() {
+			t.columns = append(t.columns, c.name)
+		}
+		forms.tables[sqltext.FoldASCII(c.table)] = t
 	}
+	ours := slices.ContainsFunc(columns, func(c timeColumn) bool { return c.saw&sawPrecise != 0 || c.saw&sawCoarse != 0 && !c.clocked })
 	for _, c := range foreign {
-		tables[sqltext.FoldASCII(c.table)] = form
+		form := forms.tables[sqltext.FoldASCII(c.table)].form
+		if ours || form != forms.usual {
+			forms.usual = ownForm
+		}
+		if slices.Equal(c.foreignForms(), []timeForm{form}) {
+			continue
+		}
+		problem := fmt.Sprintf("the column %s holds times in another form than others in its table, and a query's time can match only one. "+
+			"Convert them, or choose with _time_format=%s, %s or %s in the URL", c, stringForm.parameter(), offsetForm.parameter(), ownForm.parameter())
+		if !ours {
+			return timeForms{}, errors.New(problem)
+		}
+		forms.warning = "dblease: " + problem
 	}
-	return timeForms{usual: form, tables: tables}, nil
+	return forms, nil
 }
 
-// of returns the form for a statement's arguments. That is the usual one, unless all its tables that hold times have dblease's.
+// noteTimes hears of a column that the statement reads, or with none of a table that it writes.
+func (s *statement) noteTimes(forms timeForms, table, column string) {
+	t, known := forms.tables[table]
+	if known && (column == "" && s.Class.Has(pool.Write) || slices.Contains(t.columns, column)) && !slices.Contains(s.timed, table) {
+		s.timed = append(s.timed, table)
+	}
+}
+
+// of returns the form for a statement's arguments.
 func (f timeForms) of(s *statement) timeForm {
 	if f.tables == nil {
 		return f.usual
 	}
-	names := slices.Concat(s.reads, s.writes)
+	strongest := timeTable{form: f.usual}
+	consider := func(table string) {
+		if t := f.tables[table]; t.claim > strongest.claim {
+			strongest = t
+		}
+	}
+	for _, table := range s.timed {
+		consider(table)
+	}
+	if strongest.claim == noClaim {
+		for _, table := range s.reads {
+			consider(table.name)
+		}
+	}
 	if s.compiled == nil { // the authorizer has not heard it yet
 		for t := range sqltext.SQLite.Tokens(s.query) {
 			if t.IsName() {
-				names = append(names, tableName{name: sqltext.SQLite.Spell(t)})
+				consider(sqltext.SQLite.Spell(t))
 			}
 		}
 	}
-	chosen := f.usual
-	for _, name := range names {
-		form, holdsTimes := f.tables[name.name]
-		if holdsTimes && form != ownForm {
-			return form
-		}
-		if holdsTimes {
-			chosen = ownForm
-		}
-	}
-	return chosen
+	return strongest.form
 }

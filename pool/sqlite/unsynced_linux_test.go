@@ -152,6 +152,8 @@ func TestALeaseCannotTurnTheEnginesSyncsOff(t *testing.T) {
 		const show = "SELECT min(synchronous, 1) || ' ' || journal_mode FROM pragma_synchronous, pragma_journal_mode"
 		var want, got string
 		require.NoError(t, db.Get(&want, show))
+		require.NoError(t, db.Run(t.Context(), "asks", func(ctx context.Context) error { return db.GetContext(ctx, &got, "PRAGMA journal_mode = OFF") }))
+		require.Equal(t, want, "1 "+got)
 		for _, pragma := range []string{
 			"PRAGMA synchronous = OFF", "pragma MAIN.Synchronous('no')", "PRAGMA synchronous = 8", "BEGIN; COMMIT; PRAGMA synchronous = 0",
 			"EXPLAIN PRAGMA synchronous = OFF", "PRAGMA journal_mode = OFF", "PRAGMA journal_mode = mem",

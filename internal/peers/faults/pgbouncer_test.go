@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/url"
 	"os"
@@ -17,6 +16,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -42,38 +42,7 @@ func eachMode(t *testing.T, test func(t *testing.T, url string, shared bool)) {
 
 // bouncer starts PgBouncer in front of a new database. Further settings are lines of its configuration.
 func bouncer(t *testing.T, mode string, size int, settings ...string) string {
-	program, err := exec.LookPath("pgbouncer")
-	if err != nil {
-		if program, err = exec.LookPath("/usr/sbin/pgbouncer"); err != nil {
-			testdb.Missing(t, "pgbouncer")
-		}
-	}
-	server, err := url.Parse(testdb.Postgres.URL(t))
-	require.NoError(t, err)
-	dir, err := testdb.ServerDir()
-	require.NoError(t, err)
-	addr := testdb.FreeAddr()
-	_, port, _ := net.SplitHostPort(addr)
-	target := fmt.Sprintf("host=%s port=%s dbname=%s user=%s", server.Hostname(), server.Port(), server.Path[1:], server.User.Username())
-	if password, set := server.User.Password(); set {
-		target += " password=" + password
-	}
-	config := filepath.Join(dir, "pgbouncer.ini")
-	require.NoError(t, os.WriteFile(config, fmt.Appendf(nil, "[databases]\napp = %s\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"+
-		"listen_port = %s\nunix_socket_dir =\nauth_type = any\npool_mode = %s\ndefault_pool_size = %d\n%s\n",
-		target, port, mode, size, strings.Join(settings, "\n")), 0o644))
-	cmd := testdb.Command(program, config)
-	require.NoError(t, cmd.Start())
-	t.Cleanup(func() {
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
-		_ = os.RemoveAll(dir)
-	})
-	testdb.Until(t, "PgBouncer listens", func() bool {
-		conn, err := net.Dial("tcp", addr)
-		return err == nil && conn.Close() == nil
-	})
-	return "postgres://app@" + addr + "/app?sslmode=disable"
+	return testdb.Bouncer(t, testdb.Postgres.URL(t), mode, size, settings...)
 }
 
 func TestTenantsAndTheCacheBehindPgBouncer(t *testing.T) {
@@ -250,6 +219,9 @@ func TestAnUndeclaredPoolerNeverRunsAnotherClientsStatement(t *testing.T) {
 		require.ErrorContains(t, err, "pgbouncer=true")
 	}
 	require.ErrorContains(t, errors.Join(deleter.Get(&n, read, 2), reader.Get(&n, read, 2)), "pgbouncer=true")
+	for _, client := range []*fixture{reader, deleter} {
+		require.Equal(t, 2, client.number(t.Context(), read, pgx.QueryExecModeCacheDescribe, 2), "this mode names no statement")
+	}
 	blocker.exec("COMMIT")
 	require.Equal(t, 2, blocker.number("SELECT count(*) FROM entries"))
 }
