@@ -87,6 +87,7 @@ func FuzzReadsNeverWrite(f *testing.F) {
 	for _, seed := range []string{
 		"SELECT a FROM t", "WITH x AS (SELECT 1) DELETE FROM t", "SELECT 1; DELETE FROM t", "SELECT [;] /* */ FROM t",
 		"WITH x AS (SELECT :a(')) INSERT INTO t VALUES (1) --'", "SELECT $a(');DELETE FROM t--'", "explain delete from t",
+		"SET LOCAL a.b = 1; SELECT CAST(a AS date), (a)[1]::text::time, set_config('a', E'b', $1), $x$now$x$ FROM t", "SAVEPOINT a; RELEASE a",
 	} {
 		f.Add(seed)
 	}
@@ -98,6 +99,10 @@ func FuzzReadsNeverWrite(f *testing.F) {
 	require.NoError(f, err)
 	f.Fuzz(func(t *testing.T, query string) {
 		Text(sqltext.Postgres, query)
+		Body(query)
+		StableBody(query)
+		FateOfTx(sqltext.Postgres, query, false, 1)
+		FateOfTx(sqltext.SQLite, query, false, 2)
 		v := Text(sqltext.SQLite, query)
 		if v.Class&^pool.Volatile != 0 || strings.Contains(strings.ToLower(query), "with") && !strings.HasPrefix(query, "WITH x AS (SELECT") {
 			return // other common table expressions may never end

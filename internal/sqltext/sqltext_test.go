@@ -46,10 +46,13 @@ func FuzzLexer(f *testing.F) {
 				require.True(t, token.Pos >= end && token.Text != "" && strings.HasPrefix(src[token.Pos:], token.Text))
 				end = token.Pos + len(token.Text)
 				token.Value()
+				d.Spell(token)
 			}
 			for s := range d.Statements(src) {
 				require.NotEmpty(t, s.Tokens)
+				d.NameAt(s.Tokens, 0)
 			}
+			d.ParseName(src)
 			require.NotContains(t, d.Mask(src), "\n")
 			literal := "'" + strings.ReplaceAll(src, "'", "''") + "'"
 			require.Contains(t, []string{"SELECT ?", "SELECT ?…"}, d.Mask("SELECT "+literal))
