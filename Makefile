@@ -12,7 +12,9 @@ conformance:
 	$(WITH_POSTGRES) $(TEST) -race -run '$(ONLY)' ./internal/conformance
 
 soak:
-	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec '$(TEST) -v -run "$(RANDOMISED)" ./internal/conformance; $(TEST) -run ThreeProcesses ./lease/jobs; cd internal/peers; $(TEST) -v ./faults'
+	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec '$(TEST) -v -run Generated ./internal/oracle; \
+		$(TEST) -tags soak -v -run "$(RANDOMISED)|MemoryStaysFlat" ./internal/conformance; \
+		$(TEST) -tags soak -run "ThreeProcesses|AJobCostsTheSame" ./lease/jobs; cd internal/peers; $(TEST) -v ./faults'
 
 bench:
 	cd internal/peers && go run ./compare $(ARGS)

@@ -5,12 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	dberrors "github.com/dblease/dblease/errors"
@@ -128,22 +130,15 @@ func TestLeasepgxCannotBeToldFromPgxpool(t *testing.T) {
 		f.MustExec("CREATE TYPE mood AS ENUM ('ok')")
 		return f.url
 	}
-	register := func(config *pgxpool.Config) {
-		config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
-			types, err := conn.LoadTypes(ctx, []string{"mood", "_mood"})
-			conn.TypeMap().RegisterTypes(types)
-			return err
-		}
-	}
 	config, err := pgxpool.ParseConfig(database())
 	require.NoError(t, err)
-	register(config)
+	registerMood(config)
 	plain, err := pgxpool.NewWithConfig(t.Context(), config)
 	require.NoError(t, err)
 	defer plain.Close()
 	want := exercise(t.Context(), plain)
 	for _, leased := range []bool{true, false} {
-		p, err := postgres.Open(t.Context(), pool.Config{URL: database(), Size: 1}, postgres.Configure(register))
+		p, err := postgres.Open(t.Context(), pool.Config{URL: database(), Size: 1}, postgres.Configure(registerMood))
 		require.NoError(t, err)
 		f := &fixture{DB: lease.New(p), t: t}
 		if leased {
@@ -208,4 +203,48 @@ func TestLeasepgxKeepsThePromises(t *testing.T) {
 	require.ErrorIs(t, err, dberrors.ErrNoLease)
 	_, err = leasepgx.New(open(t, testdb.SQLite, pool.Config{}).DB)
 	require.ErrorContains(t, err, "needs PostgreSQL")
+}
+
+// An enum's codec remembers the labels that it has seen, and all rows from one connection share it. The goroutines here do nothing
+// but scan, since any other call could put them in order and hide the fault from the race detector.
+func TestGoroutinesMayScanEnumsFromOneConnection(t *testing.T) {
+	t.Parallel()
+	owner := open(t, testdb.Postgres, pool.Config{})
+	owner.MustExec("CREATE TYPE mood AS ENUM ('seen', 'a', 'b', 'c', 'd')")
+	p, err := postgres.Open(t.Context(), pool.Config{URL: owner.url, Size: 1}, postgres.Configure(registerMood))
+	require.NoError(t, err)
+	f := &fixture{DB: lease.New(p), t: t}
+	defer f.Close()
+	byValues := func(row pgx.CollectableRow) (string, error) {
+		values, err := row.Values()
+		return fmt.Sprint(values...), err
+	}
+	var scans []func()
+	for label, scan := range map[string]pgx.RowToFunc[string]{"a": pgx.RowTo[string], "b": pgx.RowTo[string], "c": byValues, "d": byValues} {
+		rows, err := f.pgx().Query(t.Context(), "VALUES ('seen'::mood), ($1)", label)
+		require.NoError(t, err)
+		defer rows.Close()
+		require.True(t, rows.Next())
+		_, err = scan(rows)
+		require.NoError(t, err)
+		require.True(t, rows.Next())
+		scans = append(scans, func() {
+			got, err := scan(rows)
+			assert.NoError(t, err)
+			assert.Equal(t, label, got)
+		})
+	}
+	var scanners sync.WaitGroup
+	for _, scan := range scans {
+		scanners.Go(scan)
+	}
+	scanners.Wait()
+}
+
+func registerMood(config *pgxpool.Config) {
+	config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
+		types, err := conn.LoadTypes(ctx, []string{"mood", "_mood"})
+		conn.TypeMap().RegisterTypes(types)
+		return err
+	}
 }

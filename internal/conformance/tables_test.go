@@ -239,6 +239,10 @@ func TestABackendThatKnowsNoTablesOutdatesAll(t *testing.T) {
 	f.MustExec("CREATE TABLE a (n); CREATE TABLE b (n)")
 	f.request(func(ctx context.Context) {
 		require.True(t, f.cached(ctx, "SELECT count(*) FROM a"))
+		f.MustExec("INSERT INTO b VALUES (1)")
+		hits := f.Totals(ctx).CacheHits
+		require.Equal(t, "0", f.text(ctx, "SELECT count(*) FROM a"))
+		require.Equal(t, hits, f.Totals(ctx).CacheHits, "a write to another table")
 		f.MustExec("INSERT INTO a VALUES (1)")
 		require.Equal(t, "1", f.text(ctx, "SELECT count(*) FROM a"))
 	})
