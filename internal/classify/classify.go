@@ -46,7 +46,7 @@ type Verdict struct {
 	LocalIf []int
 	Pragmas []string // the names of those that it sets
 
-	Begins             bool // begins a transaction or a savepoint
+	Begins             bool // begins a transaction
 	Commits, RollsBack bool // ends a whole transaction
 	Midway             bool // may commit and then go on, so a failure can leave part of it applied
 	Steps              bool // a CALL or the like: Midway, unless it runs inside a transaction
@@ -242,7 +242,7 @@ func (c *classifier) boundary(ts sqltext.Tokens) pool.Class {
 	switch verb := ts[0]; {
 	case verb.Is("begin", "start", "savepoint"):
 		c.inTx = true
-		c.Begins = true
+		c.Begins = c.Begins || !verb.Is("savepoint")
 		if ts.At(1).Is("immediate", "exclusive") {
 			return pool.Boundary | pool.NeedsLease | pool.Write
 		}

@@ -16,7 +16,10 @@ import (
 
 // Tag receives a statement's command tag. As the argument of a query, it also asks for the rows as the server sent them:
 // each row is one value, for [Unpack], and the columns' Native is a [*Shape].
-type Tag struct{ pgconn.CommandTag }
+type Tag struct {
+	pgconn.CommandTag
+	Received bool // for a query, from the server and not the cache
+}
 
 // Value lets the cache key the request.
 func (*Tag) Value() (driver.Value, error) { return nil, nil }

@@ -31,7 +31,11 @@ func (s statements) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResult
 	// Only a batch that has had a call of BeginTx gets a transaction here, which is a closed one.
 	results.tx = pgx.FailedBatchResults(b, nil).Tx()
 	if results.tx != nil && classify.FateOfTx(sqltext.Postgres, script, false, 1) != classify.Ends {
-		begun, err := s.begin(ctx, pgx.TxOptions{})
+		var options pgx.TxOptions
+		if first := b.QueuedQueries[0].SQL; first != "begin" { // its options must come before the other queries are prepared
+			options.BeginQuery = first
+		}
+		begun, err := s.begin(ctx, options)
 		if err != nil {
 			results.failure = err
 			return results
@@ -63,7 +67,7 @@ func (b *batchResults) Query() (pgx.Rows, error) {
 	default:
 		result := results[b.next]
 		b.next++
-		return &rows{source: &packedRows{result.Rows}, shape: result.Shape, tag: native.Tag{CommandTag: result.Tag}}, nil
+		return &rows{source: &packedRows{result.Rows}, shape: result.Shape, tag: native.Tag{CommandTag: result.Tag, Received: true}}, nil
 	}
 	return &rows{closed: true, err: b.err}, b.err
 }

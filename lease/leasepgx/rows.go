@@ -85,7 +85,7 @@ func (r *rows) CommandTag() pgconn.CommandTag {
 	switch {
 	case !r.closed || r.err != nil:
 		return pgconn.CommandTag{}
-	case r.tag.String() == "": // the cache has answered
+	case !r.tag.Received:
 		return pgconn.NewCommandTag("SELECT " + strconv.Itoa(r.count))
 	}
 	return r.tag.CommandTag

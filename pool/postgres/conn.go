@@ -122,7 +122,11 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 		return c.unwrap(ctx, c.translate(ctx, err, commitsNothing))
 	}
 	c.noteDiscards(nil)
+	wasInTx := c.wasInTx && !c.wrapped
 	err = c.callRaw(anything, fn)
+	if !wasInTx { // a transaction that fn has begun is the caller's, unless fn has failed in it
+		c.wrapped = err != nil || c.wrapped && !c.session.loan.began
+	}
 	if c.pgx.PgConn().IsBusy() { // fn left rows open
 		_ = c.pgx.Close(ctx)
 	}
@@ -141,7 +145,7 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 func (c *conn) callRaw(anything *statement, fn func(native any) error) error {
 	wire, loan := c.session.cancels.wire, &c.session.loan
 	c.prepares, c.wasReadOnly = true, readOnly(c.pgx.PgConn())
-	loan.confined, loan.refused = c.carriesTenant(), false
+	loan.confined, loan.began, loan.refused = c.carriesTenant(), false, false
 	wire.watch(true)
 	defer func() {
 		wire.watch(false)
@@ -160,6 +164,7 @@ func (c *conn) callRaw(anything *statement, fn func(native any) error) error {
 func (c *conn) begin(ctx context.Context) error {
 	c.ran, c.unsent, c.wasInTx, c.started = 0, false, c.inTx(), time.Now()
 	c.boundaries, c.confined = 0, c.confined && c.wasInTx
+	c.queried = c.queried && c.wasInTx
 	c.session.unacked, c.session.cancels.sent = false, false
 	return c.ensureAlive(ctx)
 }

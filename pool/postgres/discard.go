@@ -38,7 +38,7 @@ const unknownPlans = "?"
 // discardLeftovers comes before each statement.
 func (c *conn) discardLeftovers(ctx context.Context, s *statement) error {
 	status := c.pgx.PgConn().TxStatus()
-	c.leftovers = leftovers{queried: c.queried && status != 'I'}
+	c.leftovers = leftovers{queried: c.queried}
 	if status == 'E' && !s.Script { // it will fail, or only end the transaction
 		return nil
 	}
@@ -48,15 +48,18 @@ func (c *conn) discardLeftovers(ctx context.Context, s *statement) error {
 		c.discardAll()
 	}
 	possible := status == 'I' || status == 'T' && (s.Queries || !s.Script || c.queried)
-	c.queried = c.queried || s.Queries
+	c.queried = c.queried || s.Queries && c.inTx()
 	if err := c.hideEarlierIDs(s, possible); err != nil {
 		return err
 	}
 	c.hideOtherPlans(s, possible)
-	switch {
-	case s.Queries, len(c.discards) == 0: // they ride with it
+	if s.Queries || len(c.discards) == 0 { // they ride with it
 		return nil
-	case c.unbegun():
+	}
+	if c.pool.cfg.TransactionPooling && (s.Script || !s.Begins) {
+		c.wrap() // so that they reach the statement's own server connection
+	}
+	if c.unbegun() {
 		c.pending = slices.Concat([]rider{{sql: "BEGIN"}}, c.discardRiders(), []rider{{sql: "COMMIT"}}, c.pending)
 		c.queued = true
 		return nil
@@ -100,18 +103,16 @@ func (c *conn) hideOtherPlans(s *statement, possible bool) {
 	}
 	was, changed := c.session.plans, c.drift.changed()
 	now := planScope{made: true, builtin: c.settings.builtin, custom: c.settings.custom}
-	if changed.Has(classify.BuiltinSettings) {
+	if changed.Has(classify.BuiltinSettings | unseenSettings) {
 		now.builtin += c.session.uniqueScope()
 	}
 	if changed != 0 {
 		now.custom += c.session.uniqueScope()
 	}
-	// Behind a transaction pooler, other clients have used the same server connection.
-	mayDiffer := c.pool.cfg.TransactionPooling && (now.builtin != "" || s.found.FoldsSettings || unread && now.custom != "")
 	if !s.found.FoldsSettings && !unread {
 		now.custom = was.custom
 	}
-	if was.made && was != now || mayDiffer {
+	if was.made && was != now || c.pool.cfg.TransactionPooling { // where other clients use the same server connection
 		c.session.plans = planScope{made: true, builtin: unknownPlans}
 		if possible {
 			c.discard(discardPlans)
@@ -120,7 +121,7 @@ func (c *conn) hideOtherPlans(s *statement, possible bool) {
 		c.session.plans = now
 	}
 	c.nextPlans = now
-	if s.Class.Has(pool.Doubt) || changed.Has(unseenSettings) && s.found.KeepsPlans {
+	if s.Class.Has(pool.Doubt) {
 		c.drift.shapedPlans = true
 	}
 }

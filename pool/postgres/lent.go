@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
+	"math"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -30,9 +31,10 @@ type loan struct {
 	scope   string          // under which it cached them
 	version *version
 
-	muted    bool // the calls are this package's own, and send no statement
-	confined bool // the open transaction carries a tenant, so no call may go on after it
-	refused  bool // and one has tried
+	muted         bool // the calls are this package's own, and send no statement
+	confined      bool // the open transaction carries a tenant, so no call may go on after it
+	begins, began bool // the running call, or one that has succeeded, has begun a transaction for its caller to end
+	refused       bool // and one has tried
 }
 
 // tracer stands before the user's tracer, if there is one.
@@ -55,7 +57,10 @@ func (t tracer) TraceQueryStart(ctx context.Context, conn *pgx.Conn, data pgx.Tr
 }
 
 func (t tracer) TraceQueryEnd(ctx context.Context, conn *pgx.Conn, data pgx.TraceQueryEndData) {
-	if !loanOf(conn).muted {
+	l := loanOf(conn)
+	l.begins = l.begins || data.CommandTag.String() == "BEGIN" // a rewriter has hidden it from admit
+	l.noteEnd(data.Err)
+	if !l.muted {
 		t.Tracer.TraceQueryEnd(ctx, conn, data)
 	}
 }
@@ -73,6 +78,7 @@ func (t tracer) TraceBatchEnd(ctx context.Context, conn *pgx.Conn, data pgx.Trac
 		}
 		l.batch = nil
 	}
+	loanOf(conn).noteEnd(data.Err)
 	t.Tracer.TraceBatchEnd(ctx, conn, data)
 }
 
@@ -85,6 +91,11 @@ func (t tracer) TracePrepareStart(ctx context.Context, conn *pgx.Conn, data pgx.
 		loanOf(conn).noteCached(data.SQL)
 	}
 	return t.Tracer.TracePrepareStart(ctx, conn, data)
+}
+
+func (l *loan) noteEnd(err error) {
+	l.began = l.began || l.begins && err == nil
+	l.begins = false
 }
 
 func (l *loan) noteCached(text string) {
@@ -105,6 +116,7 @@ func admit(ctx context.Context, conn *pgx.Conn, text func() string) context.Cont
 		return ctx
 	}
 	v := classify.Text(sqltext.Postgres, text())
+	l.begins = v.Begins && classify.FateOfTx(sqltext.Postgres, text(), false, math.MaxInt) == classify.LeavesOpen
 	onlyEnds := !v.Script && (v.Commits || v.RollsBack)
 	if !v.Restarts && !v.Chains && (onlyEnds || conn.PgConn().TxStatus() != 'I') {
 		return ctx

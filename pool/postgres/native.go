@@ -72,10 +72,13 @@ func (c *conn) runBatch(ctx context.Context, s *statement, b *native.Batch) (err
 		a := &answers[i]
 		*a = c.newAnswer(ctx, s, q.SQL)
 		a.args = q.Arguments
-		a.perishable = a.perishable || s.Sets|s.found.Sets != 0 // so it is parsed only once they have run
+		a.perishable = a.perishable || s.Sets|s.found.Sets != 0 || s.Script && s.Class.Has(pool.Doubt) // so it is parsed only once they have run
 		if err := a.ready(); err != nil {
 			return err
 		}
+	}
+	if s.maySetIsolation() {
+		c.wrap()
 	}
 	riders := c.riders()
 	batch := board(riders)

@@ -84,14 +84,19 @@ func (c *conn) flush(ctx context.Context) error {
 // goAhead is flush for a statement. One that has settings or a guard, and no transaction, gets a transaction to carry them, which
 // unwrap ends.
 func (c *conn) goAhead(ctx context.Context) error {
-	if (c.settings.key != "" || c.guard != nil) && !c.inTx() {
-		c.pending = slices.Concat([]rider{{sql: "BEGIN"}}, c.settings.local, c.guard)
-		c.wrapped, c.wasInTx = true, true
-	}
+	c.wrap()
 	if err := c.flush(ctx); err != nil {
 		return err
 	}
 	return c.discardNow(ctx)
+}
+
+// wrap is the part of goAhead that sends nothing. Its settings take no snapshot, unlike those that ride with a lone statement.
+func (c *conn) wrap() {
+	if (c.settings.key != "" || c.guard != nil) && !c.inTx() {
+		c.pending = slices.Concat([]rider{{sql: "BEGIN"}}, c.settings.local, c.guard)
+		c.wrapped, c.wasInTx = true, true
+	}
 }
 
 // unwrap ends a transaction that must not outlast the current call, and returns the caller's error.

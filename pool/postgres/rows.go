@@ -96,7 +96,7 @@ func (r *rows) Close(abort bool) error {
 func (r *rows) end() error {
 	if !r.done {
 		if r.native.Close(); r.tag != nil {
-			r.tag.CommandTag = r.native.CommandTag()
+			*r.tag = native.Tag{CommandTag: r.native.CommandTag(), Received: true}
 		}
 		r.done, r.err = true, r.conn.finish(r.ctx, r.statement, r.native.Err())
 	}

@@ -77,6 +77,9 @@ func (c *conn) send(ctx context.Context, s *statement, named []driver.NamedValue
 	if tracer := c.pool.tracer; tracer != nil {
 		a.ctx, a.traced = tracer.TraceQueryStart(ctx, c.pgx, pgx.TraceQueryStartData{SQL: s.query, Args: c.args}), true
 	}
+	if s.maySetIsolation() {
+		c.wrap()
+	}
 	if simple || a.ready() == nil {
 		a.err = a.execute(want)
 	}

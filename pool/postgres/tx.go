@@ -32,7 +32,12 @@ func (c *conn) Begin(ctx context.Context, depth int, opts sql.TxOptions) error {
 	if depth == 0 {
 		level = append(level, c.settings.local...)
 	}
-	err := c.begin(ctx) // a dead connection shows now, while the transaction can still move to another
+	err := c.begin(ctx)                         // a dead connection shows now, while the transaction can still move to another
+	if err == nil && depth == 0 && c.prepares { // it begins at once, and so before discardLeftovers has seen its first statement
+		c.leftovers = leftovers{}
+		c.discardAll()
+		err = c.discardNow(ctx)
+	}
 	if before := c.pending; err == nil {
 		// After Raw the user may talk to the server directly, and a failed transaction must refuse a savepoint at once.
 		if c.pending = append(before, level...); c.prepares || c.pgx.PgConn().TxStatus() == 'E' {

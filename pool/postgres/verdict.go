@@ -35,6 +35,11 @@ type statementKey struct{ path, query string }
 // reliesOnPath reports whether another search path could make the statement worse than its verdict says.
 func (s *statement) reliesOnPath() bool { return len(s.Uses) > 0 && !s.Class.Has(pool.Doubt) }
 
+// maySetIsolation reports whether the statement may be one that fails once its transaction has a snapshot.
+func (s *statement) maySetIsolation() bool {
+	return !s.Queries && (s.Begins || s.Class.Has(pool.Locks))
+}
+
 // Classify implements [pool.Conn].
 func (c *conn) Classify(ctx context.Context, query string) (pool.Class, error) {
 	c.unsent, c.last, c.guard = false, nil, nil

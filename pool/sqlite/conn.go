@@ -287,7 +287,7 @@ func (c *conn) finish(v *classify.Verdict, err error) error {
 		c.lost = true
 	case v.Class.Has(pool.Boundary):
 		if err != nil && v.Script {
-			c.undoScript(c.listener.query, c.inTx)
+			c.undoScript(c.listener)
 		}
 		if c.inTx = c.probeTx(); !c.inTx {
 			c.readOnly = 0

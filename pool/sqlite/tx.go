@@ -100,10 +100,11 @@ func (c *conn) Rollback(depth int) error {
 	return c.awaitTables(context.Background(), pool.AllTables()) // its reads have not waited
 }
 
-// undoScript follows a script that has failed. It rolls back a transaction that the script began and would have ended, in which
-// the caller's later writes would otherwise be lost.
-func (c *conn) undoScript(script string, wasInTx bool) {
-	if classify.FateOfTx(sqltext.SQLite, script, wasInTx, c.boundaries) == classify.Ends {
+// undoScript follows a script or a Raw that has failed. It rolls back a transaction that the call began and would have ended, in
+// which the caller's later writes would otherwise be lost. Raw has no text, and is taken to have meant to end it.
+func (c *conn) undoScript(s *statement) {
+	inRaw := s.query == "" && !c.inTx && c.probeTx()
+	if inRaw || classify.FateOfTx(sqltext.SQLite, s.query, c.inTx, c.boundaries) == classify.Ends {
 		_ = c.run("ROLLBACK") // fails if the engine has already done it
 		c.status.Undone = true
 	}
