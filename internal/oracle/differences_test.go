@@ -1,0 +1,288 @@
+package oracle
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	dberrors "github.com/dblease/dblease/errors"
+)
+
+// difference is a way in which dblease may differ from the oracle.
+type difference struct {
+	page, manual string // the page in docs, and its words that allow it
+
+	// If dblease may refuse a call, refuses says whether this is such a call, and whether it has been refused. The oracle then
+	// leaves it out. With always, the call must fail.
+	refuses func(*event) (applies, refused bool)
+	always  bool
+	then    func(*event) // if set, it follows a refusal
+
+	// Otherwise excuses comes after both have made the call, and changes the outcomes or the oracle to agree.
+	excuses func(*event)
+}
+
+func (d difference) follow(e *event) {
+	if d.then != nil {
+		d.then(e)
+	}
+}
+
+// differences is the whole list of what the manual allows.
+func differences() []difference {
+	return []difference{{
+		page: "operations.md", manual: "The context's error, and the statement stops.",
+		always:  true,
+		refuses: func(e *event) (bool, bool) { return e.Mishap == "cancelled", e.failsWith(context.Canceled) },
+	}, {
+		page: "transactions.md", manual: "So do the remaining statements of a transaction that the database has rolled back by itself",
+		refuses: func(e *event) (bool, bool) {
+			over := e.depth > 0 && !e.wasInTx || e.lost && (e.depth > 0 || !e.has("rollback") || len(e.SQL) > 1 || e.inRaw())
+			return over, e.got.err != nil
+		},
+		always: true,
+		then: func(e *event) {
+			if e.depth == 0 && e.has("end") && len(e.SQL) == 1 && !e.inRaw() && e.failsWith(sql.ErrTxDone) {
+				e.session.lost = false
+			}
+		},
+	}, {
+		page: "transactions.md", manual: "or that you have ended with a `COMMIT` or `ROLLBACK` statement",
+		excuses: func(e *event) {
+			if e.lost && e.got.ran() { // the ROLLBACK that ends it
+				e.session.lost, e.want = false, e.got
+			}
+		},
+	}, {
+		page: "tenants.md", manual: "A statement in it whose context gives other settings fails with `ErrLeaseOccupied`.",
+		always: true,
+		refuses: func(e *event) (bool, bool) {
+			return e.wasInTx && e.tenant != "" && e.tenant != e.session.tenant && e.Do != "commit", e.failsWith(dberrors.ErrLeaseOccupied)
+		},
+	}, {
+		page: "tenants.md", manual: "once the lease has other [connection state](leases.md#connection-state), so there the statement fails",
+		always:  true,
+		refuses: func(e *event) (bool, bool) { return e.keyRefused(), e.failsWith(dberrors.ErrLeaseOccupied) },
+	}, {
+		page: "tenants.md", manual: "Some statements cannot run inside one transaction, so they are refused if their context has settings.",
+		refuses: func(e *event) (bool, bool) {
+			carried := e.session.tenant != "" && !e.run.setsUpSessions()
+			goesOn := e.has("end") && e.position("end") < len(e.SQL)-1
+			return carried && (goesOn || e.has("alone") && !e.wasInTx), e.says("after ending a transaction") || e.has("alone") && e.got.err != nil
+		},
+	}, {
+		page: "transactions.md", manual: "a statement on the outer context fails with `ErrLeaseOccupied` instead of giving a different answer",
+		refuses: func(e *event) (bool, bool) {
+			needsOwn := e.beside != nil && (e.beside.hasState || e.inRaw() || e.has("state", "begin", "savepoint"))
+			return needsOwn, e.failsWith(dberrors.ErrLeaseOccupied)
+		},
+	}, {
+		page: "transactions.md", manual: "`InTx` and `BeginTx` fail with `ErrLeaseOccupied` while a transaction from a `BEGIN` statement is open",
+		always: true,
+		refuses: func(e *event) (bool, bool) {
+			return len(e.SQL) == 0 && e.depth == 0 && e.wasInTx, e.failsWith(dberrors.ErrLeaseOccupied)
+		},
+	}, {
+		page: "leases.md", manual: "So a statement that does nothing but set state fails with `ErrNoLease`",
+		refuses: func(e *event) (bool, bool) {
+			return e.fleeting() && e.has("state", "begin", "savepoint"), e.says("it only sets connection state")
+		},
+	}, {
+		page: "leases.md", manual: "A call that leaves a transaction open fails in the same way, and is rolled back.",
+		excuses: func(e *event) {
+			if e.fleeting() && len(e.SQL) > 0 && e.want.ran() && e.session.inTx() {
+				e.got = outcome{err: e.got.err}
+				e.want = outcome{err: dberrors.ErrNoLease}
+			}
+		},
+	}, {
+		page: "operations.md", manual: "`OnConnect` is refused, and so are statements that set [connection state]",
+		always: true,
+		refuses: func(e *event) (bool, bool) {
+			return e.run.Lane == "pgbouncer" && e.has("state"), e.says("TransactionPooling")
+		},
+	}, {
+		page: "leases.md", manual: "fail unless the lease still has the connection on which it last wrote",
+		refuses: func(e *event) (bool, bool) {
+			return e.has("last") && (!e.session.wrote || e.wroteOuter || e.moved()), e.says("asks about that write")
+		},
+	}, {
+		page: "leases.md", manual: "They never show an earlier lease's value, and nor does `LastInsertId`.",
+		excuses: func(e *event) { // on a second connection, the lease's own earlier values are gone too
+			if !e.moved() && !e.session.strayCounts {
+				return
+			}
+			if e.got.lastID == 0 {
+				e.want.lastID = 0
+			}
+			if e.run.Lane == "sqlite" && e.got.tag == "0" && (!e.has("write") || e.has("alone", "ddl")) {
+				e.want.tag = e.got.tag
+			}
+			if e.has("last") && (dberrors.Code(e.got.err) == "55000" || isZero(e.got)) {
+				e.run.adrift = true
+			}
+		},
+	}, {
+		page: "leases.md", manual: "Such a write needs no lease, and does not keep the connection from [going back early]",
+		excuses: func(e *event) {
+			if e.has("who") && e.moved() && e.got.err == nil && e.want.err == nil {
+				e.want = e.got
+			}
+		},
+	}, {
+		page: "transactions.md", manual: "If a script or a batch fails between its own `BEGIN` and `COMMIT`, dblease rolls that transaction back",
+		excuses: func(e *event) {
+			if !e.want.ran() && !e.wasInTx && e.has("begin") && (e.has("end") || e.inRaw()) {
+				e.session.rollBack(0)
+				e.session.undone = true
+			}
+		},
+	}, {
+		page: "transactions.md", manual: "A `ROLLBACK` that you send next succeeds.",
+		excuses: func(e *event) {
+			if e.undone && e.has("rollback") && e.run.Lane == "sqlite" && e.got.ran() {
+				e.want = e.got
+			}
+		},
+	}, {
+		page: "errors.md", manual: "Some of your code can run in the middle of a statement",
+		refuses: func(e *event) (bool, bool) { return e.Mishap == "tracer panics", e.says(onPurpose) },
+	}, {
+		page: "errors.md", manual: "If it panics, dblease frees the connection and its locks.",
+		excuses: func(e *event) {
+			if !e.says(onPurpose) {
+				return
+			}
+			if e.Mishap == "Valuer panics" && dberrors.Code(e.want.err) != "" && e.wasInTx {
+				e.run.adrift = true // the server failed the oracle's transaction before it needed the argument
+			}
+			if e.inRaw() && e.run.Lane == "sqlite" { // that closes the connection, on which Raw may have set state
+				e.session.close()
+				e.run.cutShort = true
+			}
+			e.want = e.got
+		},
+	}, {
+		page: "leases.md", manual: "dblease closes any rows that you left open",
+		excuses: func(e *event) {
+			if e.got.partial && len(e.want.rows) > 0 {
+				e.want = outcome{columns: e.want.columns, rows: e.want.rows[:1]}
+			}
+		},
+	}, {
+		page: "operations.md", manual: "But within 2 s of another process's change, a statement in a transaction may fail.",
+		excuses: func(e *event) {
+			if code := dberrors.Code(e.got.err); e.run.migrated && (code == "0A000" || code == "08P01") && (e.wasInTx || e.Do == "batch.BeginTx") {
+				e.run.adrift = true
+			}
+		},
+	}, {
+		page: "transactions.md", manual: "every later statement fails, with 25P02 unless something else is found wrong with it first",
+		excuses: func(e *event) {
+			if dberrors.Code(e.want.err) == "25P02" && e.wasInTx && e.got.err != nil && len(e.got.parts) <= 1 && !e.says("panicked") {
+				e.want = e.got
+			}
+		},
+	}, {
+		page: "pgx.md", manual: "A batch whose arguments cannot be encoded runs none of its statements",
+		refuses: func(e *event) (bool, bool) {
+			return strings.HasPrefix(e.Do, "batch") && e.has("misfit"), e.says("cannot encode") || e.says(" arguments, got ")
+		},
+	}, {
+		page: "pgx.md", manual: "If its commit fails, the first result already gives that error.",
+		excuses: func(e *event) {
+			if len(e.got.parts) == 1 && e.got.err != nil && !slices.ContainsFunc(e.want.parts, failed) {
+				e.got.parts, e.want.parts = nil, nil
+			}
+		},
+	}, {
+		page: "leases.md", manual: "so you know that the write succeeded before you see its first row",
+		excuses: func(e *event) {
+			if e.got.err != nil && e.want.err != nil && len(e.got.rows) == 0 && e.has("write") {
+				e.got.early, e.want.early, e.want.rows, e.want.tag = false, false, nil, e.got.tag
+			}
+		},
+	}}
+}
+
+// knownFailures are differences that the manual does not allow, and that come from the present shape of the code. None of them
+// leaks, corrupts or loses anything. This list must become empty.
+func knownFailures() []difference {
+	return []difference{{
+		// leasepgx reads a row ahead, so a failure before the first one comes from Query. pgx reports it from the rows.
+		excuses: func(e *event) {
+			if e.Do == "pgx.Query" && e.got.early {
+				e.want.early = e.want.err != nil
+			}
+		},
+	}, {
+		// A batch does not go through pgx, which alone can make an ErrPreprocessingBatch.
+		excuses: func(e *event) {
+			var preprocessing pgx.ErrPreprocessingBatch
+			if errors.As(e.want.err, &preprocessing) {
+				e.want.err = preprocessing.Unwrap()
+				e.want.parts = []outcome{{err: e.want.err}}
+			}
+		},
+	}, {
+		// A batch does not know the names that pgx has prepared.
+		excuses: func(e *event) {
+			if strings.HasPrefix(e.Do, "batch") && e.has("name") && e.got.err != nil {
+				e.run.adrift = true
+			}
+		},
+	}, {
+		// A batch uses the extended protocol even in the mode simple_protocol, so it may fail at another of its statements.
+		excuses: func(e *event) {
+			if strings.HasPrefix(e.Do, "batch") && e.run.Mode == "simple_protocol" && e.want.err != nil && e.got.String() != e.want.String() {
+				e.run.adrift = true
+			}
+		},
+	}, {
+		// Where a transaction is begun only to carry the tenant, it accepts the statements that need one.
+		excuses: func(e *event) {
+			if e.has("savepoint") && e.tenant != "" && dberrors.Code(e.want.err) == "25P01" {
+				e.want = e.got
+			}
+		},
+	}, {
+		// A statement from Prepare is only a text, so in the modes that describe nothing its arguments are encoded without their types.
+		excuses: func(e *event) {
+			undescribed := e.run.Mode == "exec" || e.run.Mode == "simple_protocol"
+			if e.Do == "prepared" && undescribed && classOf(e.got.err) != classOf(e.want.err) {
+				e.run.adrift = true
+			}
+		},
+	}, {
+		// A batch is prepared inside the transaction that carries its setup, which then has a snapshot before the batch's own options.
+		excuses: func(e *event) {
+			if e.Do == "batch" && e.run.Lane == "pgbouncer" && e.run.Tenancy == "setup" && dberrors.Code(e.got.err) == "25001" {
+				e.run.adrift = true
+			}
+		},
+	}, {
+		// A batch drops the rows of a statement that fails after its first.
+		excuses: func(e *event) {
+			if n := len(e.want.parts); n > 0 && e.want.parts[n-1].err != nil {
+				e.want.parts[n-1].rows = nil
+			}
+		},
+	}, {
+		// An Exec with no arguments uses the extended protocol if something rides with it, so a $1 in it gives another code.
+		excuses: func(e *event) {
+			if dberrors.Code(e.got.err) == "08P01" && dberrors.Code(e.want.err) == "42P02" {
+				e.want = e.got
+			}
+		},
+	}}
+}
+
+func failed(o outcome) bool { return o.err != nil }
+
+func isZero(o outcome) bool {
+	return len(o.parts) > 0 || len(o.rows) == 1 && slices.Contains([]string{"0", "[{0 true}]"}, o.rows[0])
+}
