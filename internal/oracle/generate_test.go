@@ -176,7 +176,7 @@ func (g *generator) call() step {
 		s.Option, s.Mishap = g.rarely(3, "serializable"), g.rarely(3, "rollback")
 	case "COPY", "Raw COPY":
 		s.SQL = []statement{g.fill(pick(g, of("write", "m v", "42|7"), of("write", "m v", "42"), of("write", "notes body", names),
-			of("write", "items name", names), of("write", "items nmae", names)))}
+			of("write", "items name", names), of("write", "items missing", names)))}
 	default:
 		if g.options != nil {
 			s.Option = g.rarely(2, g.options...)

@@ -62,8 +62,8 @@ func (s *session) close() {
 	s.conn, s.pgx, s.tenant = nil, nil, ""
 }
 
-func (s *session) exec(query string, args ...any) error {
-	_, err := s.target().sql.ExecContext(s.run.ctx, query, args...)
+func (s *session) exec(query string) error {
+	_, err := s.target().sql.ExecContext(s.run.ctx, query)
 	return err
 }
 
