@@ -193,6 +193,13 @@ func differences() []difference {
 			return strings.HasPrefix(e.Do, "batch") && e.has("misfit"), e.says("cannot encode") || e.says(" arguments, got ")
 		},
 	}, {
+		page: "pgx.md", manual: "So a queued `SET TRANSACTION ISOLATION LEVEL` may fail with 25001.",
+		excuses: func(e *event) { // the oracle keeps no statements, so all of its are new
+			if e.Do == "batch" && dberrors.Code(e.want.err) == "25001" && dberrors.Code(e.got.err) != "25001" && !e.has("alone") {
+				e.run.adrift = true
+			}
+		},
+	}, {
 		page: "pgx.md", manual: "If its commit fails, the first result already gives that error.",
 		excuses: func(e *event) {
 			if len(e.got.parts) == 1 && e.got.err != nil && !slices.ContainsFunc(e.want.parts, failed) {
