@@ -179,3 +179,76 @@ func TestPromise07AResetKeepsTheRoleInTheURL(t *testing.T) {
 		require.Equal(t, role, f.text(t.Context(), "SELECT current_user"), script)
 	}
 }
+
+func TestATransactionFromRawIsOnlyItself(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{Size: 1}, withSettings())
+	f.MustExec("CREATE TABLE marks (n int)")
+	const first, second = "INSERT INTO marks VALUES (1)", "INSERT INTO marks VALUES (2)"
+	stored := func() string {
+		return f.text(t.Context(), "WITH gone AS (DELETE FROM marks RETURNING n) SELECT coalesce(string_agg(n::text, ' '), '') FROM gone")
+	}
+	inRaw := func(ctx context.Context, last func(*pgx.Conn) error, queries ...string) error {
+		return f.Raw(ctx, func(native any) error {
+			for _, query := range queries {
+				if _, err := native.(*pgx.Conn).Exec(ctx, query); err != nil {
+					return err
+				}
+			}
+			return last(native.(*pgx.Conn))
+		})
+	}
+	nothing := func(*pgx.Conn) error { return nil }
+
+	f.run(func(ctx context.Context) {
+		ctx = with(ctx, "app.mark", "a")
+		require.ErrorContains(t, inRaw(ctx, nothing, first, "BEGIN", second, "ROLLBACK"), "after it has written", "or the first is lost")
+		require.NoError(t, inRaw(ctx, nothing, "SELECT 1", "BEGIN", second, "COMMIT"))
+	})
+	require.Equal(t, "2", stored())
+
+	f.run(func(ctx context.Context) {
+		ctx = with(ctx, "app.mark", "a")
+		require.NoError(t, inRaw(ctx, func(conn *pgx.Conn) error { return conn.PgConn().Exec(ctx, "START TRANSACTION").Close() }))
+		f.exec(ctx, first)
+		f.exec(ctx, "ROLLBACK")
+	})
+	require.Empty(t, stored())
+
+	f.run(func(ctx context.Context) {
+		require.Panics(t, func() { _ = inRaw(ctx, func(*pgx.Conn) error { panic("on purpose") }, "BEGIN", first) })
+		f.exec(ctx, second)
+	})
+	require.Equal(t, "2", stored())
+}
+
+func TestATransactionsOwnConnectionHasItsTenant(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{Size: 1}, lease.WithSettings(func(ctx context.Context) (map[string]string, error) {
+		if settings, ok := ctx.Value(settingsKey{}).(map[string]string); ok {
+			return settings, nil
+		}
+		return map[string]string{"app.mark": "nobody"}, nil
+	}))
+	ctx := with(t.Context(), "app.mark", "a")
+	require.NoError(t, pgx.BeginFunc(ctx, f.pgx(), func(tx pgx.Tx) error {
+		require.NotNil(t, tx.Conn())
+		objects := tx.LargeObjects()
+		_, err := objects.Create(ctx, 0)
+		return err
+	}))
+}
+
+func TestABatchAppliesItsOptionsOnce(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{Size: 1})
+	var b pgx.Batch
+	var deferrable string
+	b.BeginTx(pgx.TxOptions{IsoLevel: pgx.Serializable, AccessMode: pgx.ReadOnly, DeferrableMode: pgx.Deferrable})
+	b.Queue("SELECT current_setting('transaction_deferrable') FROM users").QueryRow(func(row pgx.Row) error { return row.Scan(&deferrable) })
+	results := f.pgx().SendBatch(t.Context(), &b)
+	err := results.Close()
+	require.NoError(t, results.Tx().Rollback(t.Context()))
+	require.NoError(t, err)
+	require.Equal(t, "on", deferrable)
+}

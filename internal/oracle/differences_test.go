@@ -238,14 +238,15 @@ func knownFailures() []difference {
 	}, {
 		// A batch does not know the names that pgx has prepared.
 		excuses: func(e *event) {
-			if strings.HasPrefix(e.Do, "batch") && e.has("name") && e.got.err != nil {
+			if strings.HasPrefix(e.Do, "batch") && e.has("name") && e.got.err != nil && !e.says("panicked") {
 				e.run.adrift = true
 			}
 		},
 	}, {
 		// A batch uses the extended protocol even in the mode simple_protocol, so it may fail at another of its statements.
 		excuses: func(e *event) {
-			if strings.HasPrefix(e.Do, "batch") && e.run.Mode == "simple_protocol" && e.want.err != nil && e.got.String() != e.want.String() {
+			bothFail := e.want.err != nil && dberrors.Code(e.got.err) != ""
+			if strings.HasPrefix(e.Do, "batch") && e.run.Mode == "simple_protocol" && bothFail && e.got.String() != e.want.String() {
 				e.run.adrift = true
 			}
 		},
@@ -260,14 +261,15 @@ func knownFailures() []difference {
 		// A statement from Prepare is only a text, so in the modes that describe nothing its arguments are encoded without their types.
 		excuses: func(e *event) {
 			undescribed := e.run.Mode == "exec" || e.run.Mode == "simple_protocol"
-			if e.Do == "prepared" && undescribed && classOf(e.got.err) != classOf(e.want.err) {
+			hidesFailure := e.got.err == nil && dberrors.Code(e.want.err) != ""
+			if e.Do == "prepared" && undescribed && !hidesFailure && classOf(e.got.err) != classOf(e.want.err) {
 				e.run.adrift = true
 			}
 		},
 	}, {
-		// A batch is prepared inside the transaction that carries its setup, which then has a snapshot before the batch's own options.
+		// Behind a pooler a batch is prepared in the transaction that carries its tenant, which then has a snapshot before the batch's own options.
 		excuses: func(e *event) {
-			if e.Do == "batch" && e.run.Lane == "pgbouncer" && e.run.Tenancy == "setup" && dberrors.Code(e.got.err) == "25001" {
+			if e.Do == "batch" && e.run.Lane == "pgbouncer" && e.session.tenant != "" && dberrors.Code(e.got.err) == "25001" {
 				e.run.adrift = true
 			}
 		},

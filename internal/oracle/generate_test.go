@@ -83,6 +83,9 @@ func (g *generator) chooseVocabulary() {
 		g.options = pickSome(g, 2, pgxOptions()...)
 	}
 	g.working = slices.DeleteFunc(slices.Concat(pickSome(g, 1+g.below(3), topics...)...), g.rulesOut)
+	if g.Tenancy != "" && g.Lane != "sqlite" {
+		g.working = append(g.working, of("", showTenant), of("", showTenant))
+	}
 	g.failing = pickSome(g, 3, failures()...)
 	g.ways = pickSome(g, 2+g.below(3), ways...)
 	g.mishaps = g.oneIn(2)

@@ -33,6 +33,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 func (w *twins) try(p program) (r *run) {
 	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
 	defer cancel()
+	defer time.AfterFunc(2*time.Minute, func() { panic("this program hangs:\n" + p.String()) }).Stop()
 	r = &run{program: p, twins: w, ctx: ctx}
 	for _, admin := range w.admins {
 		if admin != nil && p.Lane != "sqlite" {

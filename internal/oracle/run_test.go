@@ -210,7 +210,7 @@ func (r *run) fit(at scene, s step) step {
 		"tracer panics late": r.Lane != "sqlite" && !inRaw && s.has("plain") && !s.has("misfit"),
 		"cancel":             !inRaw,
 		"Valuer panics":      len(s.SQL) == 1 && len(s.SQL[0].Args) > 0,
-		"Scanner panics":     s.has("plain") && (s.Do == "pgx.QueryRow" || s.Do == "Get" && at.target.raw != nil),
+		"Scanner panics":     s.has("plain") && (s.Do == "pgx.QueryRow" || s.Do == "Get" && at.target.raw != nil && !s.has("midway")),
 		"rows left open":     s.has("plain") && at.lease != nil && (s.Do == "Query" || s.Do == "pgx.Query"),
 	}
 	if !possible[s.Mishap] {

@@ -22,6 +22,7 @@ import (
 //	name       it is the name of a statement that AfterConnect has prepared
 //	unclosed   it has a quote that would swallow the rest of a script
 //	misfit     its arguments may not fit its parameters
+//	midway     it fails after its first row, which database/sql then scans, so that a Scanner's panic would hang it
 //	empty      it has no statement
 //	begin, end, rollback, savepoint
 
@@ -80,6 +81,8 @@ func preparedNames() map[string]string {
 const (
 	names = "'ann'|'cy'|'di'|'ed'|NULL"
 	ids   = "1|2|3|4"
+
+	showTenant = "SELECT current_user || current_setting('search_path') || coalesce(current_setting('app.tenant', true), '')"
 )
 
 func of(is, text string, args ...string) statement { return statement{text, args, is} }
@@ -204,7 +207,7 @@ func failures() topic {
 		of("plain misfit", "SELECT name FROM items WHERE id = $1", "unencodable|99999999999|'x'"),
 		of("write misfit", "UPDATE items SET n = $1", "unencodable"),
 		of("plain misfit", "SELECT name FROM items WHERE id = $1"),
-		of("plain", "SELECT abs(-9223372036854775807 - column1) FROM (VALUES (0), (1)) AS v"), // after its first row
+		of("plain midway", "SELECT abs(-9223372036854775807 - column1) FROM (VALUES (0), (1)) AS v"),
 	}
 }
 

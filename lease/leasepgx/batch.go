@@ -32,8 +32,10 @@ func (s statements) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResult
 	results.tx = pgx.FailedBatchResults(b, nil).Tx()
 	if results.tx != nil && classify.FateOfTx(sqltext.Postgres, script, false, 1) != classify.Ends {
 		var options pgx.TxOptions
-		if first := b.QueuedQueries[0].SQL; first != "begin" { // its options must come before the other queries are prepared
-			options.BeginQuery = first
+		if first := b.QueuedQueries[0]; first.SQL != "begin" { // its options must come before the other queries are prepared, and only then
+			options.BeginQuery, first.SQL = first.SQL, "begin"
+			defer func() { first.SQL = options.BeginQuery }()
+			script = results.request.Script()
 		}
 		begun, err := s.begin(ctx, options)
 		if err != nil {

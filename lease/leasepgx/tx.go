@@ -34,7 +34,7 @@ func (s statements) begin(ctx context.Context, o pgx.TxOptions) (pgx.Tx, error) 
 	if err != nil {
 		return nil, s.tx.explain(err)
 	}
-	t := &tx{level: held, parent: s.tx}
+	t := &tx{level: held, parent: s.tx, ctx: context.WithoutCancel(ctx)}
 	t.statements = statements{s.core, t}
 	rest := o.BeginQuery // a second BEGIN only applies its options
 	if rest == "" && (o.AccessMode == pgx.ReadWrite || o.DeferrableMode != "") {
@@ -53,6 +53,7 @@ type tx struct {
 	statements
 	level  bridge.Tx
 	parent *tx
+	ctx    context.Context        // it gives the tenant to the methods that take no context
 	names  sync.Map               // from Prepare, to their SQL
 	own    atomic.Pointer[pgx.Tx] // pgx's handle on this transaction, if LargeObjects has needed one
 }
@@ -89,8 +90,7 @@ const nothing = "-- large objects"
 
 func (t *tx) end(ctx context.Context, commit bool) error {
 	if own := t.own.Swap(nil); own != nil { // closed, it cannot reach the connection's next holder
-		lasting := context.WithoutCancel(ctx)
-		_ = t.core.Raw(lasting, t.level, func(any) error { return (*own).Commit(lasting) }) // any failure shows below
+		_ = t.core.Raw(t.ctx, t.level, func(any) error { return (*own).Commit(t.ctx) }) // any failure shows below
 	}
 	return t.explain(t.level.End(ctx, commit))
 }
@@ -110,15 +110,15 @@ func (t *tx) Prepare(ctx context.Context, name, sql string) (*pgconn.StatementDe
 // Conn counts as the lease's Raw. It returns nil if the transaction has ended or cannot begin. The connection must not be
 // used after the transaction, or while another goroutine uses the lease.
 func (t *tx) Conn() (conn *pgx.Conn) {
-	_ = t.core.Raw(context.Background(), t.level, func(native any) error { conn = native.(*pgx.Conn); return nil })
+	_ = t.core.Raw(t.ctx, t.level, func(native any) error { conn = native.(*pgx.Conn); return nil })
 	return conn
 }
 
 // LargeObjects counts as the lease's Raw, and has the limits of Conn.
 func (t *tx) LargeObjects() pgx.LargeObjects {
 	if t.own.Load() == nil {
-		_ = t.core.Raw(context.Background(), t.level, func(native any) error { // after a failure there is no handle
-			own, err := native.(*pgx.Conn).BeginTx(context.Background(), pgx.TxOptions{BeginQuery: nothing, CommitQuery: nothing})
+		_ = t.core.Raw(t.ctx, t.level, func(native any) error { // after a failure there is no handle
+			own, err := native.(*pgx.Conn).BeginTx(t.ctx, pgx.TxOptions{BeginQuery: nothing, CommitQuery: nothing})
 			if err == nil {
 				t.own.Store(&own)
 			}

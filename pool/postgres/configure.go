@@ -89,6 +89,9 @@ func (p *Pool) installHooks(config *pgxpool.Config) {
 	}
 	onNotice := config.ConnConfig.OnNotice
 	config.ConnConfig.OnNotice = func(pg *pgconn.PgConn, notice *pgconn.Notice) {
+		if notice.Routine == "BeginTransactionBlock" { // a BEGIN in a transaction, which no tracer sees if it is sent through the PgConn
+			sessionOf(pg).loan.began = true
+		}
 		if notice.Routine == "SyncRepWaitForLSN" {
 			sessionOf(pg).unacked = true
 		}

@@ -122,10 +122,12 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 		return c.unwrap(ctx, c.translate(ctx, err, commitsNothing))
 	}
 	c.noteDiscards(nil)
-	wasInTx := c.wasInTx && !c.wrapped
+	wrapped, wasInTx := c.wrapped, c.wasInTx && !c.wrapped
+	c.session.loan.terms = terms{confined: c.carriesTenant(), wrapped: wrapped}
+	c.wrapped = !wasInTx // a transaction that fn begins ends with it if it fails or panics, and is otherwise the caller's
 	err = c.callRaw(anything, fn)
-	if !wasInTx { // a transaction that fn has begun is the caller's, unless fn has failed in it
-		c.wrapped = err != nil || c.wrapped && !c.session.loan.began
+	if err == nil {
+		c.wrapped = wrapped && !c.session.loan.began
 	}
 	if c.pgx.PgConn().IsBusy() { // fn left rows open
 		_ = c.pgx.Close(ctx)
@@ -135,8 +137,8 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 		err = outcomeUnknown(cmp.Or(err, ctx.Err(), errUnacknowledged))
 	case c.pgx.IsClosed() && !c.wasInTx && err != nil:
 		err = outcomeUnknown(err)
-	case c.session.loan.refused:
-		err = errOutlasts
+	case c.session.loan.refusal != nil:
+		err = c.session.loan.refusal
 	}
 	return c.unwrap(ctx, err)
 }
@@ -145,7 +147,6 @@ func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
 func (c *conn) callRaw(anything *statement, fn func(native any) error) error {
 	wire, loan := c.session.cancels.wire, &c.session.loan
 	c.prepares, c.wasReadOnly = true, readOnly(c.pgx.PgConn())
-	loan.confined, loan.began, loan.refused = c.carriesTenant(), false, false
 	wire.watch(true)
 	defer func() {
 		wire.watch(false)

@@ -31,11 +31,21 @@ type loan struct {
 	scope   string          // under which it cached them
 	version *version
 
-	muted         bool // the calls are this package's own, and send no statement
-	confined      bool // the open transaction carries a tenant, so no call may go on after it
-	begins, began bool // the running call, or one that has succeeded, has begun a transaction for its caller to end
-	refused       bool // and one has tried
+	muted bool // the calls are this package's own, and send no statement
+	terms
 }
+
+// terms is the part of a loan that lasts for one Raw.
+type terms struct {
+	confined      bool  // the open transaction carries a tenant, so no call may go on after it
+	wrapped       bool  // and it is not the caller's own, though a BEGIN makes it so
+	used          bool  // a call has been made
+	begins, began bool  // the running call, or one that has succeeded, has begun a transaction for its caller to end
+	refusal       error // of a call that would have broken these terms
+}
+
+var errBeginsLate = errors.New("dblease: with a tenant, a Raw function runs in one transaction, so it cannot begin another " +
+	"after it has written. Use a Raw for each, or begin first")
 
 // tracer stands before the user's tracer, if there is one.
 type tracer struct{ *multitracer.Tracer }
@@ -58,7 +68,8 @@ func (t tracer) TraceQueryStart(ctx context.Context, conn *pgx.Conn, data pgx.Tr
 
 func (t tracer) TraceQueryEnd(ctx context.Context, conn *pgx.Conn, data pgx.TraceQueryEndData) {
 	l := loanOf(conn)
-	l.begins = l.begins || data.CommandTag.String() == "BEGIN" // a rewriter has hidden it from admit
+	tag := data.CommandTag.String()
+	l.begins = l.begins || tag == "BEGIN" || tag == "START TRANSACTION" // a rewriter or a name has hidden it from admit
 	l.noteEnd(data.Err)
 	if !l.muted {
 		t.Tracer.TraceQueryEnd(ctx, conn, data)
@@ -107,7 +118,7 @@ func (l *loan) noteCached(text string) {
 	}
 }
 
-// admit returns the context for a call. It is one that has ended if the call would run without its tenant, so that pgx sends
+// admit returns the context for a call. It is one that has ended if the call would break the loan's terms, so that pgx sends
 // nothing.
 func admit(ctx context.Context, conn *pgx.Conn, text func() string) context.Context {
 	l := loanOf(conn)
@@ -118,13 +129,24 @@ func admit(ctx context.Context, conn *pgx.Conn, text func() string) context.Cont
 	v := classify.Text(sqltext.Postgres, text())
 	l.begins = v.Begins && classify.FateOfTx(sqltext.Postgres, text(), false, math.MaxInt) == classify.LeavesOpen
 	onlyEnds := !v.Script && (v.Commits || v.RollsBack)
-	if !v.Restarts && !v.Chains && (onlyEnds || conn.PgConn().TxStatus() != 'I') {
+	switch {
+	case v.Restarts, v.Chains, !onlyEnds && conn.PgConn().TxStatus() == 'I':
+		l.refusal = errOutlasts
+	case v.Begins && l.wrapped && l.used && !l.began && hasWritten(ctx, conn.PgConn()): // its ROLLBACK would undo that write too
+		l.refusal = errBeginsLate
+	default:
+		l.used = true
 		return ctx
 	}
-	l.refused = true
 	ctx, cancel := context.WithCancel(ctx)
 	cancel()
 	return ctx
+}
+
+// hasWritten reports whether the open transaction has changed anything. If it cannot tell, the next call will fail too.
+func hasWritten(ctx context.Context, pg *pgconn.PgConn) bool {
+	result := pg.ExecParams(ctx, "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NOT NULL", nil, nil, nil, nil).Read()
+	return result.CommandTag.RowsAffected() > 0
 }
 
 // lend comes before pgx's own methods are used. It empties their caches if those were filled under another scope or schema.
