@@ -41,8 +41,9 @@ func differences() []difference {
 	}, {
 		page: "transactions.md", manual: "So do the remaining statements of a transaction that the database has rolled back by itself",
 		refuses: func(e *event) (bool, bool) {
-			over := e.depth > 0 && !e.wasInTx || e.lost && (e.depth > 0 || !e.has("rollback") || len(e.SQL) > 1 || e.inRaw())
-			return over, e.got.err != nil
+			over := e.lost || e.depth > 0 && !e.wasInTx
+			endsIt := e.lost && e.has("rollback") && len(e.SQL) == 1 && !e.inRaw()
+			return over && !endsIt, e.got.err != nil
 		},
 		always: true,
 		then: func(e *event) {
@@ -51,7 +52,7 @@ func differences() []difference {
 			}
 		},
 	}, {
-		page: "transactions.md", manual: "or that you have ended with a `COMMIT` or `ROLLBACK` statement",
+		page: "transactions.md", manual: "If SQLite has rolled it back, your own `ROLLBACK` still succeeds.",
 		excuses: func(e *event) {
 			if e.lost && e.got.ran() { // the ROLLBACK that ends it
 				e.session.lost, e.want = false, e.got
@@ -243,10 +244,13 @@ func knownFailures() []difference {
 			}
 		},
 	}, {
-		// A batch uses the extended protocol even in the mode simple_protocol, so it may fail at another of its statements.
+		// A batch uses the extended protocol even in the mode simple_protocol. So it may fail at another of its statements, and an
+		// empty one has a result, for want of which pgx fails.
 		excuses: func(e *event) {
 			bothFail := e.want.err != nil && dberrors.Code(e.got.err) != ""
-			if strings.HasPrefix(e.Do, "batch") && e.run.Mode == "simple_protocol" && bothFail && e.got.String() != e.want.String() {
+			lacksResult := e.has("empty") && e.want.err != nil && strings.Contains(e.want.err.Error(), "no more results")
+			differs := (bothFail || lacksResult) && e.got.String() != e.want.String()
+			if strings.HasPrefix(e.Do, "batch") && e.run.Mode == "simple_protocol" && differs {
 				e.run.adrift = true
 			}
 		},

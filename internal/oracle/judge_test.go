@@ -32,7 +32,8 @@ func (r *run) judge(e *event, onOracle func() outcome) {
 	if e.got.err != nil {
 		r.failed++
 	}
-	if !e.keyRefused() && e.Mishap != "cancelled" {
+	txEnded := e.depth > 0 && !e.wasInTx
+	if !e.keyRefused() && !txEnded && e.Mishap != "cancelled" {
 		e.session.become(e.tenant)
 	}
 	for _, d := range differences() {
@@ -77,7 +78,7 @@ func (s *session) note(e *event) {
 		s.wrote = true
 	}
 	s.strayCounts = s.strayCounts || e.has("alone") || e.has("write") && !succeeded
-	if e.has("write", "ddl", "begin", "end", "savepoint") || e.inRaw() || len(e.SQL) == 0 {
+	if succeeded && e.has("write", "ddl") || e.has("begin", "end", "savepoint") || e.inRaw() || len(e.SQL) == 0 {
 		s.undone = false
 	}
 	if e.run.Lane == "sqlite" && e.wasInTx && !succeeded && !e.has("end") && len(e.SQL) > 0 && !s.inTx() {

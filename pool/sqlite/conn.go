@@ -131,6 +131,7 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 
 // Raw implements [pool.Conn]. The native connection is modernc's driver.Conn.
 func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
+	c.keepUp()
 	c.status, c.listener = pool.Status{Blocker: -1}, nil
 	anything := &statement{Verdict: classify.Verdict{
 		Class: pool.Write | pool.State | pool.Boundary, Script: true, Opaque: true, Pragmas: []string{"journal_mode"},
