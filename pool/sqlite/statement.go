@@ -52,6 +52,7 @@ func (c *conn) Classify(ctx context.Context, query string) (pool.Class, error) {
 
 // Check implements [pool.Conn]. Of a script it checks the first statement, on which the rest may depend.
 func (c *conn) Check(ctx context.Context, query string) error {
+	c.keepUp()
 	s, err := c.statement(ctx, query)
 	if err != nil || s.compiled != nil || s.Pragma {
 		return err
