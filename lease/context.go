@@ -3,9 +3,7 @@ package lease
 import (
 	"context"
 
-	"github.com/dblease/dblease/lease/internal/holder"
-	"github.com/dblease/dblease/lease/internal/scoping"
-	"github.com/dblease/dblease/lease/internal/unit"
+	"github.com/dblease/dblease/lease/internal/core"
 )
 
 // scope is a context that carries a lease of one DB, or else only modes. Scopes form their own chain, so that a
@@ -14,10 +12,10 @@ type scope struct {
 	context.Context
 	outer   *scope
 	db      *DB // nil if it carries only modes
-	lease   *unit.Lease
-	tx      *holder.Tx // the innermost InTx
-	modes   modes      // which inner scopes inherit
-	granted modes      // by Middleware, to the statements of this very scope
+	lease   *core.Lease
+	tx      *core.Tx // the innermost InTx
+	modes   modes    // which inner scopes inherit
+	granted modes    // by Middleware, to the statements of this very scope
 }
 
 // modes is a set of wishes, each named after the function that adds it to a context.
@@ -55,36 +53,33 @@ func within(ctx context.Context) scope {
 // join returns a scope on the lease in ctx, or on a new one if that has none. The caller must Unref the lease.
 func (db *DB) join(ctx context.Context, name string, granted modes) *scope {
 	s := within(ctx)
-	outer := s.outer.route(db)
+	outer := s.outer.target(db)
 	s.db, s.lease, s.tx, s.granted = db, outer.home, outer.tx, granted
 	if outer.home != nil && outer.home.Ref() {
 		return new(s)
 	}
 	both := &struct { // one allocation
 		scope scope
-		lease unit.Lease
+		lease core.Lease
 	}{scope: s}
 	both.scope.lease = &both.lease
 	both.lease.Init(ctx, &db.env, name)
-	if _, own := ctx.(*scoping.Own); own {
-		both.lease.Main().Hurry()
-	}
 	return &both.scope
 }
 
-// route is where a context sends a DB's statements.
-type route struct {
-	home  *unit.Lease // nil if there is none
-	tx    *holder.Tx
+// target is where a context sends a DB's statements.
+type target struct {
+	home  *core.Lease // nil if there is none
+	tx    *core.Tx
 	modes modes // those that no other outranks
 }
 
-func (db *DB) route(ctx context.Context) route {
+func (db *DB) targetOf(ctx context.Context) target {
 	s, _ := ctx.Value(scopeKey{}).(*scope)
-	return s.route(db)
+	return s.target(db)
 }
 
-func (s *scope) route(db *DB) route {
+func (s *scope) target(db *DB) target {
 	for at := s; at != nil; at = at.outer {
 		if at.db != db {
 			continue
@@ -102,9 +97,9 @@ func (s *scope) route(db *DB) route {
 		if at.tx != nil {
 			m &^= cached | parallel | mayReplica
 		}
-		return route{at.lease, at.tx, m}
+		return target{at.lease, at.tx, m}
 	}
-	return route{}
+	return target{}
 }
 
 // with returns a scope inside ctx that adds and drops modes.
@@ -124,7 +119,7 @@ func Cached(ctx context.Context) context.Context { return with(ctx, cached, unca
 // lease gives the connection back now and after each statement, unless it is pinned.
 func Streaming(ctx context.Context) context.Context {
 	s := with(ctx, streaming, 0)
-	s.eachLease((*unit.Lease).KeepYielding)
+	s.eachLease((*core.Lease).KeepYielding)
 	return s
 }
 
@@ -147,7 +142,7 @@ func Replica(ctx context.Context) context.Context { return with(ctx, mayReplica,
 // so it should come from a small set.
 func SetName(ctx context.Context, name string) {
 	s := within(ctx)
-	s.eachLease(func(l *unit.Lease) { l.SetName(name) })
+	s.eachLease(func(l *core.Lease) { l.SetName(name) })
 }
 
 // Detach returns a context with the values of ctx but no lease, transaction or cancellation, for work that outlives
@@ -156,7 +151,7 @@ func Detach(ctx context.Context) context.Context { return withoutLease(context.W
 
 func withoutLease(ctx context.Context) context.Context { return &scope{Context: ctx} }
 
-func (s *scope) eachLease(fn func(*unit.Lease)) {
+func (s *scope) eachLease(fn func(*core.Lease)) {
 	for ; s != nil; s = s.outer {
 		if s.lease != nil {
 			fn(s.lease)

@@ -4,8 +4,7 @@ import (
 	"context"
 	"database/sql/driver"
 
-	"github.com/dblease/dblease/lease/internal/holder"
-	"github.com/dblease/dblease/lease/internal/unit"
+	"github.com/dblease/dblease/lease/internal/core"
 	"github.com/dblease/dblease/lease/internal/values"
 	"github.com/dblease/dblease/pool"
 )
@@ -15,12 +14,12 @@ type cursor struct {
 	first        values.Result
 	chunk        *values.Result
 	next, handed int // the row of chunk, and the rows so far
-	stream       *holder.Stream
-	home         *unit.Lease // the lease with which the rows close, or nil
+	stream       *core.Stream
+	home         *core.Lease // the lease with which the rows close, or nil
 
-	session *session // nil for rows that the direct path has read
-	ctx     context.Context
-	query   string
+	borrow *borrow // nil for rows that the direct path has read
+	ctx    context.Context
+	query  string
 }
 
 // newCursor takes over what run has returned.
@@ -40,7 +39,7 @@ func (r *cursor) Columns() *pool.Columns { return r.first.Columns }
 
 func (r *cursor) Next(dest []driver.Value) error {
 	if r.home != nil && r.home.Ended() {
-		return holder.ErrRowsEnded
+		return core.ErrRowsEnded
 	}
 	for r.next >= r.chunk.Rows && !r.chunk.Done {
 		r.chunk, r.next = r.stream.Next(r.chunk), 0
@@ -58,9 +57,9 @@ func (r *cursor) Close() error {
 	if r.stream != nil && (!r.chunk.Done || err == nil) {
 		err = r.stream.Close(r.handed == 1) // this may be QueryRow, whose caller wants to hear of a later failure
 	}
-	if r.session != nil {
-		r.session.pin()
-		r.session.noteAbandoned(r.ctx, r.query)
+	if r.borrow != nil {
+		r.borrow.pin()
+		r.borrow.noteAbandoned(r.ctx, r.query)
 	}
 	return err
 }

@@ -19,13 +19,11 @@ import (
 
 	"github.com/jmoiron/sqlx"
 
+	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/internal/scan"
 	"github.com/dblease/dblease/lease/internal/bridge"
+	"github.com/dblease/dblease/lease/internal/core"
 	"github.com/dblease/dblease/lease/internal/fresh"
-	"github.com/dblease/dblease/lease/internal/holder"
-	"github.com/dblease/dblease/lease/internal/lender"
-	"github.com/dblease/dblease/lease/internal/scoping"
-	"github.com/dblease/dblease/lease/internal/unit"
 	"github.com/dblease/dblease/lease/internal/values"
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/reqcache"
@@ -46,12 +44,11 @@ type DB struct {
 	logger    *slog.Logger                                     // nil means slog's default at the time of use
 	tenant    func(context.Context) (string, error)            // nil without WithSetup
 	settings  func(context.Context) (map[string]string, error) // nil without WithSettings
-	setUp     scoping.Apply
 	warnings  Warnings
 	observers []func(context.Context, Event)
-	lender    *lender.Lender
+	slots     *lender.Lender
 	replicas  []*replica
-	env       unit.Env
+	env       core.Env
 	counters  []counter // one for each slot
 
 	closing atomic.Bool
@@ -74,9 +71,9 @@ func WithLogger(logger *slog.Logger) Option { return func(db *DB) { db.logger = 
 
 // New wraps a pool, which the DB then owns.
 func New(p pool.Pool, opts ...Option) *DB {
-	epoch := time.Now()
-	db := &DB{pool: p, info: p.Info(), lender: lender.New(p, epoch)}
-	db.args.Native, db.counters = db.info.NativeArgs, make([]counter, db.info.Config.Size)
+	db := &DB{pool: p, info: p.Info(), slots: p.Slots()}
+	db.args.Native = db.info.NativeArgs
+	db.counters = make([]counter, db.info.Config.Size)
 	db.calls.New = func() any { return new(call) }
 	for _, opt := range opts {
 		opt(db)
@@ -84,13 +81,12 @@ func New(p pool.Pool, opts ...Option) *DB {
 	if db.info.Warning != "" {
 		db.Logger().Warn(db.info.Warning)
 	}
-	db.env.Changes, db.env.Listener = &db.changes, listener{db}
-	db.env.Holders = holder.Env{
-		Lender: db.lender, Scoping: scoping.New(db.info, db.setUp), Listener: listener{db}, Mask: db.info.Mask,
-		LongHold: db.warnings.LongHold,
-	}
-	db.addReplicas(epoch)
-	db.sql = bridge.Open(core{db})
+	db.env.Primary = db.env.NewSource(p)
+	db.env.Changes = &db.changes
+	db.env.LongHold = db.warnings.LongHold
+	db.env.Listener = listener{db}
+	db.addReplicas()
+	db.sql = bridge.Open(bridged{db})
 	db.DB = sqlx.NewDb(db.sql, db.info.DriverName)
 	return db
 }
@@ -107,10 +103,6 @@ func (db *DB) Info() pool.Info { return db.pool.Info() }
 // it returns an error that names them, and each connection is closed when it comes back.
 func (db *DB) Shutdown(ctx context.Context) error {
 	db.closing.Store(true)
-	db.lender.Close()
-	for _, r := range db.replicas {
-		r.env.Lender.Close()
-	}
 	err := db.pool.Close(ctx)
 	if err != nil {
 		err = fmt.Errorf("dblease: shutting down with connections still held by %v: %w", db.Holders(), err)

@@ -12,7 +12,7 @@ import (
 
 	"github.com/dblease/dblease/internal/scan"
 	"github.com/dblease/dblease/lease/internal/bridge"
-	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/core"
 	"github.com/dblease/dblease/lease/internal/values"
 )
 
@@ -20,7 +20,7 @@ import (
 
 // ExecContext is [sql.DB.ExecContext], on the lease in ctx.
 func (db *DB) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
-	if c := db.direct(ctx, holder.Exec, query, args); c != nil {
+	if c := db.direct(ctx, core.Exec, query, args); c != nil {
 		return c.exec()
 	}
 	return db.DB.ExecContext(ctx, query, args...)
@@ -28,7 +28,7 @@ func (db *DB) ExecContext(ctx context.Context, query string, args ...any) (sql.R
 
 // GetContext is [sqlx.DB.GetContext], on the lease in ctx.
 func (db *DB) GetContext(ctx context.Context, dest any, query string, args ...any) error {
-	if c := db.direct(ctx, holder.First, query, args); c != nil {
+	if c := db.direct(ctx, core.First, query, args); c != nil {
 		defer c.recycle()
 		r, err := c.run()
 		if err != nil {
@@ -41,7 +41,7 @@ func (db *DB) GetContext(ctx context.Context, dest any, query string, args ...an
 
 // SelectContext is [sqlx.DB.SelectContext], on the lease in ctx.
 func (db *DB) SelectContext(ctx context.Context, dest any, query string, args ...any) error {
-	if c := db.direct(ctx, holder.All, query, args); c != nil {
+	if c := db.direct(ctx, core.All, query, args); c != nil {
 		again, err := c.selectInto(dest)
 		if again {
 			return db.SelectContext(Primary(ctx), dest, query, args...)
@@ -52,11 +52,11 @@ func (db *DB) SelectContext(ctx context.Context, dest any, query string, args ..
 }
 
 // direct returns a call, or nil if database/sql has something to say about the arguments.
-func (db *DB) direct(ctx context.Context, op holder.Op, query string, args []any) *call {
+func (db *DB) direct(ctx context.Context, op core.Op, query string, args []any) *call {
 	if db.DB.DB != db.sql {
 		return nil
 	}
-	c := db.newCall(ctx, db.route(ctx), op, query)
+	c := db.newCall(ctx, db.targetOf(ctx), op, query)
 	var err error
 	c.argBuf, err = db.args.Append(c.argBuf, args)
 	if err != nil || slices.ContainsFunc(c.argBuf, func(arg driver.NamedValue) bool { return arg.Name != "" }) {
@@ -123,7 +123,7 @@ func (db *DB) scan(r *values.Result, dest any,
 //
 // fn has the lease's turn, so it must not run statements on that lease, and it must not keep the connection.
 func (db *DB) Raw(ctx context.Context, fn func(native any) error) error {
-	c := db.newCall(ctx, db.route(ctx), holder.Raw, "")
+	c := db.newCall(ctx, db.targetOf(ctx), core.Raw, "")
 	c.Fn = fn
 	return c.do()
 }

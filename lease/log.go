@@ -53,7 +53,7 @@ func (db *DB) Logger() *slog.Logger { return cmp.Or(db.logger, slog.Default()) }
 
 // warn logs a constant message, unless it has just done so.
 func (db *DB) warn(message string, args ...any) {
-	if skipped, ok := db.throttle.due(message, db.lender.Now()); ok {
+	if skipped, ok := db.throttle.due(message, db.slots.Now()); ok {
 		if skipped > 0 {
 			args = append(args, "suppressed", skipped)
 		}

@@ -6,7 +6,8 @@ import (
 	"database/sql/driver"
 
 	"github.com/dblease/dblease/lease/internal/bridge"
-	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/core"
+	"github.com/dblease/dblease/pool"
 )
 
 // This file implements [bridge.Direct].
@@ -14,47 +15,40 @@ import (
 // heldTx is a transaction whose caller ends it.
 type heldTx struct {
 	db *DB
-	route
+	target
 }
 
-func (t heldTx) End(ctx context.Context, commit bool) error { return t.db.end(ctx, t.route, commit) }
+func (t *heldTx) Nested() bool                               { return t.tx.Nested() }
+func (t *heldTx) End(ctx context.Context, commit bool) error { return t.db.end(ctx, t.target, commit) }
 
-func (c core) newCall(ctx context.Context, tx bridge.Tx, op holder.Op, query string, args []any) *call {
-	held, inTx := tx.(heldTx)
-	if !inTx {
-		held.route = c.route(ctx)
+func (b bridged) newCall(ctx context.Context, tx bridge.Tx, op core.Op, query string) *call {
+	if held, ok := tx.(*heldTx); ok {
+		return b.DB.newCall(ctx, held.target, op, query)
 	}
-	call := c.DB.newCall(ctx, held.route, op, query)
-	for i, arg := range args {
-		call.argBuf = append(call.argBuf, driver.NamedValue{Ordinal: i + 1, Value: arg})
+	return b.DB.newCall(ctx, b.targetOf(ctx), op, query)
+}
+
+func (b bridged) Send(ctx context.Context, tx bridge.Tx, r bridge.Request) (bridge.Cursor, error) {
+	op := [...]core.Op{pool.Exec: core.Exec, pool.Query: core.Rows, pool.Raw: core.Raw, pool.Check: core.Check}[r.Form]
+	c := b.newCall(ctx, tx, op, r.SQL)
+	defer c.recycle()
+	for i, arg := range r.Args {
+		c.argBuf = append(c.argBuf, driver.NamedValue{Ordinal: i + 1, Value: arg})
 	}
-	call.Args = call.argBuf
-	return call
-}
-
-func (c core) Exec(ctx context.Context, tx bridge.Tx, query string, args []any) error {
-	return c.newCall(ctx, tx, holder.Exec, query, args).do()
-}
-
-func (c core) Query(ctx context.Context, tx bridge.Tx, query string, args []any) (bridge.Cursor, error) {
-	call := c.newCall(ctx, tx, holder.Rows, query, args)
-	defer call.recycle()
-	r, err := call.run()
-	if err != nil {
+	c.Args = c.argBuf
+	c.Fn = r.Fn
+	c.Native = r.Native
+	c.Prepared = r.Prepared
+	result, err := c.run()
+	if err != nil || op != core.Rows {
 		return nil, err
 	}
-	return call.newCursor(r), nil
+	return c.newCursor(result), nil
 }
 
-func (c core) Raw(ctx context.Context, tx bridge.Tx, fn func(native any) error) error {
-	call := c.newCall(ctx, tx, holder.Raw, "", nil)
-	call.Fn = fn
-	return call.do()
-}
-
-func (c core) Begin(ctx context.Context, tx bridge.Tx, opts sql.TxOptions) (bridge.Tx, error) {
-	call := c.newCall(ctx, tx, holder.Begin, "", nil)
-	call.Outlives = true
-	r, err := call.begin(opts)
-	return heldTx{c.DB, r}, err
+func (b bridged) Begin(ctx context.Context, tx bridge.Tx, opts sql.TxOptions) (bridge.Tx, error) {
+	c := b.newCall(ctx, tx, core.Begin, "")
+	c.Outlives = true
+	begun, err := c.begin(opts)
+	return &heldTx{b.DB, begun}, err
 }

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/core"
 )
 
 // EventKind says what an [Event] reports.
@@ -51,7 +51,7 @@ func WithObserver(fn func(context.Context, Event)) Option {
 }
 
 // observe reports an event of l, which may be nil. The caller holds no mutex.
-func (db *DB) observe(ctx context.Context, l holder.Owner, e Event) {
+func (db *DB) observe(ctx context.Context, l *core.Lease, e Event) {
 	if len(db.observers) == 0 {
 		return
 	}

@@ -10,19 +10,17 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/dblease/dblease/lease/internal/core"
 	"github.com/dblease/dblease/lease/internal/fresh"
-	"github.com/dblease/dblease/lease/internal/holder"
-	"github.com/dblease/dblease/lease/internal/lender"
-	"github.com/dblease/dblease/lease/internal/scoping"
 	"github.com/dblease/dblease/lease/internal/values"
 	"github.com/dblease/dblease/pool"
 )
 
-// replica is a second lender.
+// replica is a pool on a standby.
 type replica struct {
 	pool.Replica
-	env   holder.Env
-	reads atomic.Uint64
+	source *core.Source
+	reads  atomic.Uint64
 }
 
 // ReplicaStats describes one read replica.
@@ -50,17 +48,13 @@ func (db *DB) Replicas() (all []ReplicaStats) {
 	return all
 }
 
-func (db *DB) addReplicas(epoch time.Time) {
-	replicated, ok := db.pool.(pool.Replicated)
-	if !ok {
-		return
-	}
-	for _, r := range replicated.WatchReplicas(func() uint64 { return uint64(db.changes.Now()) }, func(name, problem string) {
+func (db *DB) addReplicas() {
+	mark := func() uint64 { return uint64(db.changes.Now()) }
+	warn := func(name, problem string) {
 		db.Logger().Warn("dblease: a replica is not used", "replica", name, "because", problem)
-	}) {
-		env := db.env.Holders
-		env.Lender, env.Scoping = lender.New(r, epoch), scoping.New(r.Info(), db.setUp)
-		db.replicas = append(db.replicas, &replica{Replica: r, env: env})
+	}
+	for _, r := range db.pool.WatchReplicas(mark, warn) {
+		db.replicas = append(db.replicas, &replica{Replica: r, source: db.env.NewSource(r)})
 	}
 }
 
@@ -73,10 +67,7 @@ func (db *DB) freshEnough(p pool.Progress, tables pool.Tables) bool {
 	return db.young(p) && (db.env.Cache.OwnWritesOnly || db.changes.Good(fresh.Moment(p.Mark), pool.Reach{Tables: tables}))
 }
 
-var (
-	errBehind      = errors.New("dblease: the replica is behind")
-	errPrimaryOnly = errors.New("dblease: only the primary can answer")
-)
+var errPrimaryOnly = errors.New("dblease: only the primary can answer")
 
 // tryReplicas answers a read from a replica, and reports whether it did. A lease reads from one replica until a call needs
 // the primary, and then stays there, so that it never reads backwards in time.
@@ -85,49 +76,50 @@ func (c *call) tryReplicas() (*values.Result, bool) {
 		return nil, false
 	}
 	if c.mayReplica && !c.oneConn {
-		r, err := c.home.Aside(c.Ctx, c.Parallel, c.db.byLoad, c.sendAside, errBehind)
+		r, err := c.home.ReadReplica(c.Ctx, c.Parallel, c.db.byLoad, c.sendToReplica)
 		if err == nil {
 			return r, true
 		}
-		c.Outcome, c.Stream, c.Vet, c.replica, c.Once = holder.Outcome{}, nil, nil, nil, false
+		c.forgetAttempt()
 	}
-	c.home.Settle()
+	c.home.StayOnPrimary()
 	return nil, false
 }
 
 // byLoad returns the replicas that may be fresh enough, the least busy first.
-func (db *DB) byLoad() (envs []*holder.Env) {
+func (db *DB) byLoad() (sources []*core.Source) {
 	for _, i := range rand.Perm(len(db.replicas)) {
 		if r := db.replicas[i]; db.freshEnough(r.Progress(), nil) {
-			envs = append(envs, &r.env)
+			sources = append(sources, r.source)
 		}
 	}
-	slices.SortStableFunc(envs, func(a, b *holder.Env) int { return cmp.Compare(b.Lender.Free(), a.Lender.Free()) })
-	return envs
+	slices.SortStableFunc(sources, func(a, b *core.Source) int { return cmp.Compare(b.Slots.Free(), a.Slots.Free()) })
+	return sources
 }
 
-// sendAside runs the read on a replica's holder, whose turn the caller has. A failure is not recorded, since the primary
+// sendToReplica runs the read on a replica's holder, whose turn the caller has. A failure is not recorded, since the primary
 // will run the read again.
-func (c *call) sendAside(h *holder.Holder, env *holder.Env) (*values.Result, error) {
+func (c *call) sendToReplica(h *core.Holder) (*values.Result, error) {
 	if hit := c.recall(); hit != nil {
 		return hit, nil
 	}
-	r := c.db.replicas[slices.IndexFunc(c.db.replicas, func(r *replica) bool { return &r.env == env })]
-	c.Outcome, c.ran, c.replica, c.Once = holder.Outcome{}, h, r, true
-	c.Vet = func(conn pool.Conn) error {
+	r := c.db.replicas[slices.IndexFunc(c.db.replicas, func(r *replica) bool { return r.source == h.Source() })]
+	c.forgetAttempt()
+	c.ran = h
+	c.replica = r
+	c.Vet = func(s pool.Statement) error {
 		progress := r.Progress()
-		c.stamp = c.home.Stamp(c.db.lender.Now() - time.Since(progress.At)) // the answer is already that old
-		tables, answers := conn.(pool.ReplicaConn).Answers(progress)
+		c.stamp = c.home.Stamp(c.db.slots.Now() - time.Since(progress.At)) // the answer is already that old
 		switch {
-		case !answers:
+		case !s.OnStandby:
 			return errPrimaryOnly
-		case !c.db.freshEnough(progress, tables):
-			return errBehind
+		case !c.db.freshEnough(progress, s.Reads):
+			return core.ErrBehind
 		}
+		c.Position = progress.Position
 		return nil
 	}
 	if err := c.Failure(h.Run(&c.Call)); err != nil {
-		c.Result.Err, c.Result.CloseErr = nil, nil
 		return nil, err
 	}
 	c.record(&c.Result, nil)

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	dberrors "github.com/dblease/dblease/errors"
-	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/lease/internal/core"
 )
 
 // The pause before a retry is random, below a bound that doubles from firstPause to longestPause.
@@ -27,11 +27,11 @@ const (
 // repeats after ErrOutcomeUnknown, nor after ConnectionTimeout, which would add to overload. Inside another transaction
 // it runs fn once, and leaves the retry to the outermost.
 func (db *DB) RetryTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Context) error) error {
-	outer := db.route(ctx)
+	outer := db.targetOf(ctx)
 	for attempt, bound := 1, firstPause; ; attempt, bound = attempt+1, min(2*bound, longestPause) {
-		var tx *holder.Tx
+		var tx *core.Tx
 		err := db.InTx(ctx, opts, func(ctx context.Context) error {
-			tx = db.route(ctx).tx
+			tx = db.targetOf(ctx).tx
 			return fn(ctx)
 		})
 		mayPass := dberrors.Retryable(err) || err != nil && tx != nil && tx.Lost() && !errors.Is(err, dberrors.ErrOutcomeUnknown)

@@ -4,8 +4,7 @@ import (
 	"context"
 	"sync"
 
-	"github.com/dblease/dblease/lease/internal/holder"
-	"github.com/dblease/dblease/lease/internal/unit"
+	"github.com/dblease/dblease/lease/internal/core"
 )
 
 // Run calls fn with a lease, which takes a connection at its first statement and returns it when fn returns or panics.
@@ -19,8 +18,8 @@ func (db *DB) Run(ctx context.Context, name string, fn func(context.Context) err
 
 // Lease is a connection held by [DB.Acquire]. Goroutines may share it.
 type Lease struct {
-	home   *unit.Lease
-	pinned *holder.Holder
+	home   *core.Lease
+	pinned *core.Holder
 	once   sync.Once
 }
 
@@ -32,7 +31,7 @@ func (db *DB) Acquire(ctx context.Context, name string) (context.Context, *Lease
 	if s.tx != nil {
 		held.pinned = s.tx.Holder()
 	}
-	held.pinned.Pin(holder.Acquire)
+	held.pinned.Pin(core.Acquire)
 	acquired := false
 	defer func() { // also when a hook panics
 		if !acquired {
@@ -40,7 +39,7 @@ func (db *DB) Acquire(ctx context.Context, name string) (context.Context, *Lease
 		}
 	}()
 	s.lease.Refresh()
-	s.lease.Settle()
+	s.lease.StayOnPrimary()
 	if err := held.pinned.Connect(ctx); err != nil {
 		return ctx, nil, err
 	}
@@ -54,7 +53,7 @@ func (l *Lease) Release() {
 		return
 	}
 	l.once.Do(func() {
-		l.pinned.Unpin(holder.Acquire)
+		l.pinned.Unpin(core.Acquire)
 		l.home.Unref()
 	})
 }
@@ -63,6 +62,6 @@ func (l *Lease) Release() {
 // it is pinned. The lease and its cache go on, and the next statement takes a connection again. Call it before slow
 // work that needs no database.
 func (db *DB) Yield(ctx context.Context) bool {
-	l := db.route(ctx).home
+	l := db.targetOf(ctx).home
 	return l != nil && l.Yield(ctx)
 }

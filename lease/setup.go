@@ -19,7 +19,7 @@ func WithSetup(key func(context.Context) (string, error),
 ) Option {
 	return func(db *DB) {
 		db.tenant = key
-		db.setUp = func(ctx context.Context, conn sqlx.ExecerContext, key string) error {
+		db.env.SetUp = func(ctx context.Context, conn sqlx.ExecerContext, key string) error {
 			return apply(withoutLease(ctx), conn, key)
 		}
 	}

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	dberrors "github.com/dblease/dblease/errors"
-	"github.com/dblease/dblease/lease/internal/holder"
+	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -49,7 +49,7 @@ func (t Totals) ServerTiming() string {
 
 // Totals returns what the lease in ctx has done, on all the connections that it has used. With no lease they are zero.
 func (db *DB) Totals(ctx context.Context) Totals {
-	l := db.route(ctx).home
+	l := db.targetOf(ctx).home
 	if l == nil {
 		return Totals{}
 	}
@@ -65,14 +65,13 @@ type Waiter struct {
 
 // Waiters lists the leases that wait for a connection, longest first.
 func (db *DB) Waiters() []Waiter {
-	var waiters []Waiter
-	for _, w := range db.lender.Waiters() {
-		waiters = append(waiters, Waiter{w.Holder.Name(), w.Waited})
-	}
-	return longestFirst(waiters)
+	return longestFirst(db.slots.Waiters())
 }
 
-func longestFirst(waiters []Waiter) []Waiter {
+func longestFirst(queue []lender.Waiter) (waiters []Waiter) {
+	for _, w := range queue {
+		waiters = append(waiters, Waiter{w.Borrower.Name(), w.Waited})
+	}
 	slices.SortFunc(waiters, func(a, b Waiter) int { return cmp.Compare(b.Waited, a.Waited) })
 	return waiters
 }
@@ -80,25 +79,16 @@ func longestFirst(waiters []Waiter) []Waiter {
 // WriteLock says which lease has SQLite's write lock, and which wait for it, longest first. The owner is nil if the lock is
 // free or another process has it. On PostgreSQL both results are nil.
 func (db *DB) WriteLock() (owner *dberrors.Holder, waiters []Waiter) {
-	slot, writers := db.lender.WriteLock()
-	if h := db.lender.HolderOf(slot); h != nil {
-		owner = new(h.Describe())
+	lock := db.pool.WriteLock()
+	if lock == nil {
+		return nil, nil
 	}
-	for _, w := range writers {
-		name := holder.NoLease
-		if h := db.lender.HolderOf(w.Slot); h != nil {
-			name = h.Name()
-		} else if l := db.route(w.Ctx).home; l != nil {
-			name = l.Name()
-		}
-		waiters = append(waiters, Waiter{name, w.Waited})
-	}
-	return owner, longestFirst(waiters)
+	return lock.Owner(), longestFirst(lock.Waiters())
 }
 
 // LeaseStats returns a snapshot.
 func (db *DB) LeaseStats() Stats {
-	stats := Stats{Stats: db.lender.Stats()}
+	stats := Stats{Stats: db.pool.Stats()}
 	for i := range db.counters {
 		s := &db.counters[i]
 		stats.Statements += s.statements.Load()
@@ -115,7 +105,7 @@ func (db *DB) LeaseStats() Stats {
 
 // Stats describes the real pool in the terms of database/sql. SQL().Stats describes only the calls in flight.
 func (db *DB) Stats() sql.DBStats {
-	s := db.lender.Stats()
+	s := db.pool.Stats()
 	return sql.DBStats{
 		MaxOpenConnections: s.Size, OpenConnections: s.Open, InUse: s.InUse, Idle: max(s.Open-s.InUse, 0),
 		WaitCount: int64(s.Waits), WaitDuration: s.WaitTime,
@@ -124,9 +114,9 @@ func (db *DB) Stats() sql.DBStats {
 
 // Holders lists the leases that hold a connection, longest held first.
 func (db *DB) Holders() []dberrors.Holder {
-	holders := db.lender.Holders(nil)
+	holders := db.slots.Holders(nil)
 	for _, r := range db.replicas {
-		holders = append(holders, r.env.Lender.Holders(nil)...)
+		holders = append(holders, r.Slots().Holders(nil)...)
 	}
 	slices.SortStableFunc(holders, func(a, b dberrors.Holder) int { return cmp.Compare(b.Held, a.Held) })
 	return holders

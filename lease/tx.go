@@ -5,8 +5,7 @@ import (
 	"context"
 	"database/sql"
 
-	"github.com/dblease/dblease/lease/internal/holder"
-	"github.com/dblease/dblease/lease/internal/unit"
+	"github.com/dblease/dblease/lease/internal/core"
 )
 
 // InTx runs fn in a transaction, which commits if fn returns nil and rolls back if it fails or panics. Statements join
@@ -14,20 +13,20 @@ import (
 //
 // On SQLite a transaction takes the write lock as it begins, unless opts says that it is read-only.
 func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Context) error) error {
-	var tx route
+	var tx target
 	defer func() { // last, so that a hook finds the connection of a transaction with no lease back in the pool
 		if tx.tx != nil {
 			tx.tx.RunHooks()
 		}
 	}()
-	r := db.route(ctx)
+	r := db.targetOf(ctx)
 	if r.home == nil {
-		r.home = unit.Anonymous(&db.env)
+		r.home = core.Anonymous(&db.env)
 		defer r.home.Unref()
 	} else if r.home.Ref() {
 		defer r.home.Unref()
 	}
-	tx, err := db.newCall(ctx, r, holder.Begin, "").begin(*cmp.Or(opts, &sql.TxOptions{}))
+	tx, err := db.newCall(ctx, r, core.Begin, "").begin(*cmp.Or(opts, &sql.TxOptions{}))
 	if err != nil {
 		return err
 	}
@@ -44,21 +43,21 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 	return db.end(ctx, tx, true)
 }
 
-// begin runs and recycles the call that starts a transaction, and returns the route into it.
-func (c *call) begin(opts sql.TxOptions) (route, error) {
+// begin runs and recycles the call that starts a transaction, and returns the target for its calls.
+func (c *call) begin(opts sql.TxOptions) (target, error) {
 	defer c.recycle()
-	err := holder.CheckOptions(c.Tx, opts)
+	err := core.CheckOptions(c.Tx, opts)
 	if c.Opts = opts; err == nil {
 		_, err = c.run()
 	}
-	return route{home: c.home, tx: c.Began}, err
+	return target{home: c.home, tx: c.Began}, err
 }
 
 // end finishes the transaction that r leads into.
-func (db *DB) end(ctx context.Context, r route, commit bool) error {
-	op := holder.Rollback
+func (db *DB) end(ctx context.Context, r target, commit bool) error {
+	op := core.Rollback
 	if commit {
-		op = holder.Commit
+		op = core.Commit
 	}
 	return db.newCall(ctx, r, op, "").do()
 }
@@ -66,7 +65,7 @@ func (db *DB) end(ctx context.Context, r route, commit bool) error {
 // AfterCommit runs fn once the outermost InTx around ctx has committed, and never if that or the savepoint of ctx rolls
 // back. Outside InTx it runs fn now. By then the transaction's context is finished, so fn must use another.
 func (db *DB) AfterCommit(ctx context.Context, fn func()) {
-	if tx := db.route(ctx).tx; tx != nil {
+	if tx := db.targetOf(ctx).tx; tx != nil {
 		tx.After(true, fn)
 	} else {
 		fn()
@@ -76,7 +75,7 @@ func (db *DB) AfterCommit(ctx context.Context, fn func()) {
 // AfterRollback runs fn in exactly the cases where [DB.AfterCommit] would not. Those include a commit that ends in
 // ErrOutcomeUnknown.
 func (db *DB) AfterRollback(ctx context.Context, fn func()) {
-	if tx := db.route(ctx).tx; tx != nil {
+	if tx := db.targetOf(ctx).tx; tx != nil {
 		tx.After(false, fn)
 	}
 }

@@ -42,12 +42,3 @@ func (s Settings) All() iter.Seq2[string, string] {
 		}
 	}
 }
-
-// Settler is implemented by a [Conn] that can run statements with settings that end with them.
-type Settler interface {
-	// UseSettings makes each later statement, or transaction, run with the settings. No transaction may be open.
-	UseSettings(Settings) error
-	// Confine says that statements have set the open transaction up for a tenant, so no call may go on after ending it. With
-	// lone, the transaction exists only for the next statement, and ends with it unless that begins one of its own.
-	Confine(lone bool)
-}

@@ -20,15 +20,3 @@ type Reach struct {
 	Tables     Tables       // which never changes
 	Outdated   *atomic.Bool // turns true when the schema changes; may be nil
 }
-
-// Inspector is implemented by a [Conn] that knows which tables its statements touch. Without it, every write outdates
-// every cached read.
-type Inspector interface {
-	// Reach describes the last statement, which was a plain read that has ended.
-	Reach() Reach
-	// Changed returns the tables that statements may have written since it was last called outside a transaction. The
-	// result is valid until the next call on the connection.
-	Changed() Tables
-	// Suspect names the function that put the last statement in doubt, if one did.
-	Suspect() string
-}

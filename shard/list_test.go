@@ -1,96 +1,47 @@
 package shard
 
 import (
-	"context"
-	"math/rand/v2"
 	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
-func TestNobodyWaitsWhileAnyShardHasAnItem(t *testing.T) {
-	l := New([]int{0, 1, 2, 3, 4}, 4, 0)
-	var items []*Item[int]
-	for range 5 {
-		item, err := l.Get(t.Context())
-		require.NoError(t, err)
-		items = append(items, item)
+func TestASlotIsFoundInWhicheverShardHasIt(t *testing.T) {
+	l := New(5, 4)
+	var slots []int
+	for slot, ok := l.Get(); ok; slot, ok = l.Get() {
+		slots = append(slots, slot)
 	}
-	_, err := l.Get(t.Context())
-	require.ErrorIs(t, err, ErrTimeout)
-	for _, item := range items {
-		l.Put(item)
-		require.Same(t, item, l.TryGet())
+	require.ElementsMatch(t, []int{0, 1, 2, 3, 4}, slots)
+	for _, slot := range slots {
+		l.Put(slot)
+		require.Equal(t, 1, l.Len())
+		again, ok := l.Get()
+		require.True(t, ok)
+		require.Equal(t, slot, again)
 	}
-	stats := l.Stats()
-	stats.WaitTime = 0
-	require.Equal(t, Stats{InUse: 5, Gets: 10, Timeouts: 1, Waits: 1}, stats)
 }
 
-func TestWaitersAreServedOrTimedOutInOrder(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		l := New([]int{0, 1}, 2, time.Minute)
-		a, b := l.TryGet(), l.TryGet()
-		outcomes := make(chan []any, 4)
-		for i := range 4 {
-			go func() {
-				start := time.Now()
-				item, err := l.Get(t.Context())
-				outcomes <- []any{i, item, err, time.Since(start)}
-			}()
-			<-time.After(time.Second)
-		}
-		l.Put(b)
-		require.Nil(t, l.TryGet(), "a newcomer does not jump the queue")
-		require.Equal(t, []any{0, b, nil, 4 * time.Second}, <-outcomes)
-		require.Equal(t, []any{1, (*Item[int])(nil), ErrTimeout, time.Minute}, <-outcomes)
-		l.Put(a)
-		require.Equal(t, []any{2, a, nil, 59 * time.Second}, <-outcomes)
-
-		drained := l.Close()
-		require.Equal(t, ErrClosed, (<-outcomes)[2])
-		l.Put(a)
-		_, err := l.Get(t.Context())
-		require.Equal(t, ErrClosed, err)
-		select {
-		case <-drained:
-			t.Fatal("drained with an item still out")
-		default:
-		}
-		l.Put(b)
-		<-l.Close()
-	})
-}
-
-func TestStress(t *testing.T) {
-	l := New([]*atomic.Int32{{}, {}, {}}, 2, time.Minute)
+func TestNoSlotHasTwoUsers(t *testing.T) {
+	var users [3]atomic.Int32
+	l := New(len(users), 2)
 	var callers sync.WaitGroup
-	for seed := range uint64(16) {
+	for range 16 {
 		callers.Go(func() {
-			random := rand.New(rand.NewPCG(seed, 0))
 			for range 2000 {
-				ctx, cancel := context.WithCancel(t.Context())
-				if random.IntN(3) == 0 {
-					go cancel()
+				if slot, ok := l.Get(); ok {
+					assert.EqualValues(t, 1, users[slot].Add(1))
+					runtime.Gosched()
+					users[slot].Add(-1)
+					l.Put(slot)
 				}
-				item, err := l.Get(ctx)
-				if cancel(); err != nil {
-					assert.Equal(t, context.Canceled, err)
-					continue
-				}
-				assert.EqualValues(t, 1, item.Value.Add(1))
-				runtime.Gosched()
-				item.Value.Add(-1)
-				l.Put(item)
 			}
 		})
 	}
 	callers.Wait()
-	require.Zero(t, l.Stats().InUse+l.Stats().Waiting)
+	require.Equal(t, len(users), l.Len())
 }

@@ -105,18 +105,19 @@ func (c *checkup) pinningFunctions(ctx context.Context, db *lease.DB, p pool.Poo
 	if err != nil {
 		return err
 	}
-	conn, err := p.Acquire(ctx)
+	conn, err := p.Connect(ctx, 0, p.Slots().Now()) // nothing else runs now, so every slot is free
 	if err != nil {
 		return err
 	}
 	defer conn.Release(false)
 	var pinning []string
 	for _, f := range functions {
-		class, err := conn.Classify(ctx, "SELECT "+f.Name+"("+strings.TrimSuffix(strings.Repeat("NULL,", f.Args), ",")+")")
-		if err != nil {
-			return err
+		call := "SELECT " + f.Name + "(" + strings.TrimSuffix(strings.Repeat("NULL,", f.Args), ",") + ")"
+		statement, out := conn.Prepare(ctx, &pool.Request{SQL: call})
+		if out.Err != nil {
+			return out.Err
 		}
-		if class.Has(pool.Doubt | pool.State) {
+		if statement.Class.Has(pool.Doubt | pool.State) {
 			pinning = append(pinning, sqltext.Postgres.Mask(f.Name))
 		}
 	}

@@ -22,7 +22,7 @@ type Verdict struct {
 	Queries  bool   // the first statement is or holds a query, so it takes a transaction's snapshot
 	Opaque   bool   // it writes, and not only to the tables that it names as targets
 	OfServer bool   // it asks about the server or the session, so a standby would answer differently
-	Foreign  bool   // some statement starts with a word that is not known here
+	Listens  bool   // has a LISTEN
 	Pragma   bool   // the first statement is a PRAGMA, which may act as soon as it is compiled
 
 	Schema bool // changes the schema for every connection
@@ -183,6 +183,7 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		c.Prepares, c.Replans = true, c.Replans || !verb.Is("prepare")
 		return onlyState
 	case verb.Is("set", "reset", "listen", "unlisten", "load", "attach", "detach"):
+		c.Listens = c.Listens || verb.Is("listen")
 		return onlyState
 	case verb.Is("vacuum", "analyze", "analyse", "reindex", "cluster"):
 		c.Steps, c.Opaque = true, true // each table may have a transaction of its own
@@ -209,7 +210,6 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 	case verb.Is("execute") && len(ts) > 1:
 		return pool.Doubt
 	}
-	c.Foreign = true
 	return pool.Doubt
 }
 

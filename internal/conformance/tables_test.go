@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -123,17 +124,33 @@ func drawSchema(t *rapid.T, b testdb.Backend) (ddl, readable, writable []string)
 }
 
 // forgetful is a connection that leaves the last table out of each set that it has written.
-type forgetful struct {
-	pool.Conn
-	pool.Inspector
+type forgetful struct{ pool.Conn }
+
+func (c forgetful) Run(ctx context.Context, s pool.Statement, r *pool.Request) (pool.Rows, pool.Outcome) {
+	rows, out := c.Conn.Run(ctx, s, r)
+	return rows, forgetLast(out)
 }
 
-func (c forgetful) Changed() pool.Tables {
-	tables := c.Inspector.Changed()
-	if len(tables) < 2 {
-		return tables
+func (c forgetful) Tx(ctx context.Context, r pool.TxRequest) pool.Outcome {
+	return forgetLast(c.Conn.Tx(ctx, r))
+}
+
+func forgetLast(out pool.Outcome) pool.Outcome {
+	if len(out.Changed) >= 2 {
+		out.Changed = out.Changed[:len(out.Changed)-1]
 	}
-	return tables[:len(tables)-1]
+	return out
+}
+
+// vague is a connection that does not know which tables it has written.
+type vague struct{ pool.Conn }
+
+func (c vague) Run(ctx context.Context, s pool.Statement, r *pool.Request) (pool.Rows, pool.Outcome) {
+	rows, out := c.Conn.Run(ctx, s, r)
+	if len(out.Changed) > 0 {
+		out.Changed = pool.AllTables()
+	}
+	return rows, out
 }
 
 type wrappedPool struct {
@@ -141,9 +158,9 @@ type wrappedPool struct {
 	wrap func(pool.Conn) pool.Conn
 }
 
-func (p wrappedPool) TryAcquire(ctx context.Context) (pool.Conn, error) {
-	conn, err := p.Pool.TryAcquire(ctx)
-	if conn == nil {
+func (p wrappedPool) Connect(ctx context.Context, slot int, since time.Duration) (pool.Conn, error) {
+	conn, err := p.Pool.Connect(ctx, slot, since)
+	if err != nil {
 		return nil, err
 	}
 	return p.wrap(conn), nil
@@ -227,7 +244,7 @@ func TestModelRandomSchemasGiveNoStaleAnswer(t *testing.T) {
 
 func TestTheModelCatchesATableLeftOutOfASet(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
-		f := openWrapped(t, b, func(c pool.Conn) pool.Conn { return forgetful{c, c.(pool.Inspector)} })
+		f := openWrapped(t, b, func(c pool.Conn) pool.Conn { return forgetful{c} })
 		for run := 0; rapid.Custom(f.staleAnswer).Example(run) == ""; run++ {
 			require.Less(t, run, 100)
 		}
@@ -235,7 +252,7 @@ func TestTheModelCatchesATableLeftOutOfASet(t *testing.T) {
 }
 
 func TestABackendThatKnowsNoTablesOutdatesAll(t *testing.T) {
-	f := openWrapped(t, testdb.SQLite, func(c pool.Conn) pool.Conn { return struct{ pool.Conn }{c} })
+	f := openWrapped(t, testdb.SQLite, func(c pool.Conn) pool.Conn { return vague{c} })
 	f.MustExec("CREATE TABLE a (n); CREATE TABLE b (n)")
 	f.request(func(ctx context.Context) {
 		require.True(t, f.cached(ctx, "SELECT count(*) FROM a"))

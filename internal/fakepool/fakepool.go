@@ -4,12 +4,12 @@ package fakepool
 
 import (
 	"context"
-	"database/sql"
 	"database/sql/driver"
+	"time"
 
-	"github.com/dblease/dblease/internal/gate"
+	"github.com/dblease/dblease/internal/lender"
+	"github.com/dblease/dblease/internal/writelock"
 	"github.com/dblease/dblease/pool"
-	"github.com/dblease/dblease/shard"
 )
 
 // Pool implements [pool.Pool]. Set its hooks before it is used.
@@ -17,39 +17,38 @@ type Pool struct {
 	OnExec    func(ctx context.Context, query string) error // stands for the statement, and may block
 	OnRelease func()                                        // runs before the slot is free, and may block
 
-	cfg  pool.Config
-	gate *gate.Gate[*conn]
+	cfg   pool.Config
+	slots *lender.Lender
+	conns []conn
 }
 
 // New returns a pool with the size and the timeouts in cfg.
 func New(cfg pool.Config) *Pool {
 	cfg.URL = "fake"
-	p := &Pool{OnExec: func(context.Context, string) error { return nil }, OnRelease: func() {}}
-	p.cfg, _ = cfg.Resolve() // a test's own settings
-	conns := make([]*conn, p.cfg.Size)
-	for slot := range conns {
-		conns[slot] = &conn{pool: p, slot: slot}
+	cfg, _ = cfg.Resolve() // a test's own settings
+	return &Pool{
+		OnExec:    func(context.Context, string) error { return nil },
+		OnRelease: func() {},
+		cfg:       cfg,
+		slots:     lender.New(lender.Config{Size: cfg.Size, Timeout: cfg.Timeout, ReclaimIdle: cfg.ReclaimIdle, Epoch: time.Now()}),
+		conns:     make([]conn, cfg.Size),
 	}
-	p.gate = gate.New(conns, p.cfg)
-	return p
 }
 
-// Acquire implements [pool.Pool].
-func (p *Pool) Acquire(ctx context.Context) (pool.Conn, error) {
-	item, err := p.gate.Wait(ctx)
-	return use(item), err
+// Slots implements [pool.Pool].
+func (p *Pool) Slots() *lender.Lender { return p.slots }
+
+// WriteLock implements [pool.Pool].
+func (p *Pool) WriteLock() *writelock.Lock { return nil }
+
+// Connect implements [pool.Pool].
+func (p *Pool) Connect(_ context.Context, slot int, _ time.Duration) (pool.Conn, error) {
+	p.conns[slot] = conn{pool: p}
+	return &p.conns[slot], nil
 }
 
-// TryAcquire implements [pool.Pool].
-func (p *Pool) TryAcquire(context.Context) (pool.Conn, error) { return use(p.gate.TryGet()), nil }
-
-func use(item *shard.Item[*conn]) pool.Conn {
-	if item == nil {
-		return nil
-	}
-	item.Value.item = item
-	return item.Value
-}
+// WatchReplicas implements [pool.Pool].
+func (p *Pool) WatchReplicas(func() uint64, func(string, string)) []pool.Replica { return nil }
 
 // Info implements [pool.Pool].
 func (p *Pool) Info() pool.Info {
@@ -57,44 +56,37 @@ func (p *Pool) Info() pool.Info {
 }
 
 // Stats implements [pool.Pool].
-func (p *Pool) Stats() pool.Stats { return p.gate.Stats(p.cfg.Size) }
+func (p *Pool) Stats() pool.Stats { return pool.StatsOf(p.slots) }
 
 // Close implements [pool.Pool].
-func (p *Pool) Close(ctx context.Context) error { return p.gate.Close(ctx, func() {}) }
+func (p *Pool) Close(ctx context.Context) error { return p.slots.Close(ctx, func() {}) }
 
 // conn takes the text "SET" for connection state, and any other for a read. It has no rows.
 type conn struct {
-	pool.Conn // nil: the methods that are not below are never called
-	pool      *Pool
-	slot      int
-	item      *shard.Item[*conn]
-	inTx      bool
+	pool *Pool
+	inTx bool
 }
 
-func (c *conn) Rewrite(context.Context, string, []driver.NamedValue) (*pool.Rewritten, error) {
-	return nil, nil
+func (c *conn) outcome(err error) pool.Outcome {
+	return pool.Outcome{Err: err, InTx: c.inTx, Result: driver.ResultNoRows}
 }
-func (c *conn) Abandon() {}
 
-func (c *conn) Classify(_ context.Context, query string) (pool.Class, error) {
-	if query == "SET" {
-		return pool.State, nil
+func (c *conn) Prepare(_ context.Context, r *pool.Request) (pool.Statement, pool.Outcome) {
+	if r.SQL == "SET" {
+		return pool.Statement{Class: pool.State}, c.outcome(nil)
 	}
-	return pool.Volatile, nil
+	return pool.Statement{Class: pool.Volatile}, c.outcome(nil)
 }
 
-func (c *conn) Exec(ctx context.Context, query string, _ []driver.NamedValue) (driver.Result, error) {
-	return driver.ResultNoRows, c.pool.OnExec(ctx, query)
+func (c *conn) Run(ctx context.Context, _ pool.Statement, r *pool.Request) (pool.Rows, pool.Outcome) {
+	return nil, c.outcome(c.pool.OnExec(ctx, r.SQL))
 }
 
-func (c *conn) Begin(context.Context, int, sql.TxOptions) error { c.inTx = true; return nil }
-func (c *conn) Commit(_ context.Context, depth int) error       { return c.Rollback(depth) }
-func (c *conn) Rollback(depth int) error                        { c.inTx = depth > 0; return nil }
-func (c *conn) Reset(ctx context.Context) error                 { return c.pool.OnExec(ctx, "RESET") }
-func (c *conn) Status() pool.Status                             { return pool.Status{Slot: c.slot, InTx: c.inTx, Blocker: -1} }
-
-func (c *conn) Release(bool) {
-	c.inTx = false
-	c.pool.OnRelease()
-	c.pool.gate.Put(c.item)
+func (c *conn) Tx(_ context.Context, r pool.TxRequest) pool.Outcome {
+	c.inTx = r.Op == pool.Begin || r.Depth > 0
+	return c.outcome(nil)
 }
+
+func (c *conn) Reset(ctx context.Context) pool.Outcome { return c.outcome(c.pool.OnExec(ctx, "RESET")) }
+func (c *conn) Abandon() pool.Outcome                  { return c.outcome(nil) }
+func (c *conn) Release(bool)                           { c.pool.OnRelease() }

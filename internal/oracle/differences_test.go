@@ -3,11 +3,8 @@ package oracle
 import (
 	"context"
 	"database/sql"
-	"errors"
 	"slices"
 	"strings"
-
-	"github.com/jackc/pgx/v5"
 
 	dberrors "github.com/dblease/dblease/errors"
 )
@@ -214,80 +211,10 @@ func differences() []difference {
 				e.got.early, e.want.early, e.want.rows, e.want.tag = false, false, nil, e.got.tag
 			}
 		},
-	}}
-}
-
-// knownFailures are differences that the manual does not allow, and that come from the present shape of the code. None of them
-// leaks, corrupts or loses anything. This list must become empty.
-func knownFailures() []difference {
-	return []difference{{
-		// leasepgx reads a row ahead, so a failure before the first one comes from Query. pgx reports it from the rows.
-		excuses: func(e *event) {
-			if e.Do == "pgx.Query" && e.got.early {
-				e.want.early = e.want.err != nil
-			}
-		},
 	}, {
-		// A batch does not go through pgx, which alone can make an ErrPreprocessingBatch.
-		excuses: func(e *event) {
-			var preprocessing pgx.ErrPreprocessingBatch
-			if errors.As(e.want.err, &preprocessing) {
-				e.want.err = preprocessing.Unwrap()
-				e.want.parts = []outcome{{err: e.want.err}}
-			}
-		},
-	}, {
-		// A batch does not know the names that pgx has prepared.
-		excuses: func(e *event) {
-			if strings.HasPrefix(e.Do, "batch") && e.has("name") && e.got.err != nil && !e.says("panicked") {
-				e.run.adrift = true
-			}
-		},
-	}, {
-		// A batch uses the extended protocol even in the mode simple_protocol. So it may fail at another of its statements, and an
-		// empty one has a result, for want of which pgx fails.
-		excuses: func(e *event) {
-			bothFail := e.want.err != nil && dberrors.Code(e.got.err) != ""
-			lacksResult := e.has("empty") && e.want.err != nil && strings.Contains(e.want.err.Error(), "no more results")
-			differs := (bothFail || lacksResult) && e.got.String() != e.want.String()
-			if strings.HasPrefix(e.Do, "batch") && e.run.Mode == "simple_protocol" && differs {
-				e.run.adrift = true
-			}
-		},
-	}, {
-		// Where a transaction is begun only to carry the tenant, it accepts the statements that need one.
+		page: "tenants.md", manual: "a `SAVEPOINT` in a script, a batch or `Raw` needs no `BEGIN` before it",
 		excuses: func(e *event) {
 			if e.has("savepoint") && e.tenant != "" && dberrors.Code(e.want.err) == "25P01" {
-				e.want = e.got
-			}
-		},
-	}, {
-		// A statement from Prepare is only a text, so in the modes that describe nothing its arguments are encoded without their types.
-		excuses: func(e *event) {
-			undescribed := e.run.Mode == "exec" || e.run.Mode == "simple_protocol"
-			hidesFailure := e.got.err == nil && dberrors.Code(e.want.err) != ""
-			if e.Do == "prepared" && undescribed && !hidesFailure && classOf(e.got.err) != classOf(e.want.err) {
-				e.run.adrift = true
-			}
-		},
-	}, {
-		// Behind a pooler a batch is prepared in the transaction that carries its tenant, which then has a snapshot before the batch's own options.
-		excuses: func(e *event) {
-			if e.Do == "batch" && e.run.Lane == "pgbouncer" && e.session.tenant != "" && dberrors.Code(e.got.err) == "25001" {
-				e.run.adrift = true
-			}
-		},
-	}, {
-		// A batch drops the rows of a statement that fails after its first.
-		excuses: func(e *event) {
-			if n := len(e.want.parts); n > 0 && e.want.parts[n-1].err != nil {
-				e.want.parts[n-1].rows = nil
-			}
-		},
-	}, {
-		// An Exec with no arguments uses the extended protocol if something rides with it, so a $1 in it gives another code.
-		excuses: func(e *event) {
-			if dberrors.Code(e.got.err) == "08P01" && dberrors.Code(e.want.err) == "42P02" {
 				e.want = e.got
 			}
 		},

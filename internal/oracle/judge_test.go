@@ -51,7 +51,7 @@ func (r *run) judge(e *event, onOracle func() outcome) {
 	e.want = onOracle()
 	e.session.note(e)
 	got, want := e.got, e.want
-	for _, d := range append(differences(), knownFailures()...) {
+	for _, d := range differences() {
 		if d.excuses != nil {
 			d.excuses(e)
 		}

@@ -21,6 +21,7 @@ const (
 
 // Version is the schema between two changes, with what a backend has learnt of it.
 type Version[K any] struct {
+	Number   uint64 // differs from that of every other version, and is never 0
 	Outdated atomic.Bool
 	Known    K
 }
@@ -30,6 +31,7 @@ type Watch[K any] struct {
 	init     func(*K)
 	epoch    time.Time
 	current  atomic.Pointer[Version[K]]
+	versions atomic.Uint64
 	altering atomic.Int32 // connections that have sent DDL which they have not yet announced
 	// Times since epoch: the start of the last look that finished, of the last that began, and the last Doubt.
 	looked, looking, doubted atomic.Int64
@@ -46,9 +48,12 @@ func NewWatch[K any](init func(*K)) *Watch[K] {
 // Current returns the current version.
 func (w *Watch[K]) Current() *Version[K] { return w.current.Load() }
 
+// Number returns the number of the current version.
+func (w *Watch[K]) Number() uint64 { return w.Current().Number }
+
 // Advance forgets all that is known, because the schema has changed.
 func (w *Watch[K]) Advance() {
-	next := new(Version[K])
+	next := &Version[K]{Number: w.versions.Add(1)}
 	w.init(&next.Known)
 	if last := w.current.Swap(next); last != nil {
 		last.Outdated.Store(true)
@@ -122,6 +127,12 @@ func (c *Changes[K]) Take(w *Watch[K], inTx bool) pool.Tables {
 		return pool.AllTables()
 	}
 	return tables
+}
+
+// Forget drops the tables, whose changes have been rolled back.
+func (c *Changes[K]) Forget() {
+	c.tables = c.tables[:0]
+	c.since = nil
 }
 
 // Altering comes before DDL is sent.

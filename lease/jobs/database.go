@@ -12,7 +12,7 @@ import (
 	"github.com/jmoiron/sqlx"
 
 	"github.com/dblease/dblease/lease"
-	"github.com/dblease/dblease/lease/internal/scoping"
+	"github.com/dblease/dblease/lease/internal/core"
 )
 
 // ownName is the name under which a runner's own statements are reported.
@@ -72,10 +72,10 @@ func millis(d time.Duration) int64 {
 
 // own runs one of the runner's statements. They are written for read committed, and would conflict at a stricter level.
 func (q *databaseQueue) own(ctx context.Context, send func(context.Context) error) error {
-	return q.db.Run(&scoping.Own{Context: ctx}, ownName, func(ctx context.Context) error {
-		if ctx = (&scoping.Own{Context: ctx, Settings: q.planner}); q.strict {
+	return q.db.Run(&core.Own{Context: ctx}, ownName, func(ctx context.Context) error {
+		if ctx = (&core.Own{Context: ctx, Settings: q.planner}); q.strict {
 			return q.db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, func(ctx context.Context) error {
-				return send(&scoping.Own{Context: ctx, Settings: q.planner}) // a statement's settings must be its transaction's
+				return send(&core.Own{Context: ctx, Settings: q.planner}) // a statement's settings must be its transaction's
 			})
 		}
 		return send(ctx)

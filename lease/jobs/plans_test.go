@@ -12,7 +12,7 @@ import (
 	"modernc.org/sqlite"
 
 	"github.com/dblease/dblease/internal/testdb"
-	"github.com/dblease/dblease/lease/internal/scoping"
+	"github.com/dblease/dblease/lease/internal/core"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -53,7 +53,7 @@ func pagesForOneJob(f *fixture, kind *Kind[string]) (plain, rest int) {
 	t, q := f.t, f.queue.(*databaseQueue)
 	me, w := claimant{"me", time.Hour}, wanted{room: map[string]int{"a": 1}}
 	require.NoError(t, kind.Enqueue(t.Context(), "", Priority(1)))
-	require.NoError(t, f.InTx(&scoping.Own{Context: t.Context(), Settings: q.planner}, nil, func(ctx context.Context) error {
+	require.NoError(t, f.InTx(&core.Own{Context: t.Context(), Settings: q.planner}, nil, func(ctx context.Context) error {
 		claim := func() int64 {
 			jobs, err := q.claim(ctx, me, w, 1)
 			require.NoError(t, err)

@@ -14,8 +14,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/lease"
-	"github.com/dblease/dblease/lease/internal/lender"
 )
 
 // Runner runs the jobs of the kinds that are registered with it. Goroutines may share it. A process that only enqueues

@@ -13,44 +13,78 @@ import (
 	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/internal/native"
 	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/lease/internal/bridge"
 	"github.com/dblease/dblease/pool"
 )
 
-var errBatchOver = errors.New("dblease: the batch has no more results, or is closed")
+var (
+	errBatchOver = errors.New("dblease: the batch has no more results, or is closed")
+	errBatchInTx = errors.New("dblease: Batch.BeginTx cannot be used within a transaction")
+)
 
 // SendBatch is pgxpool.Pool's SendBatch. The whole batch has run, and its results are in memory, when it returns.
 func (s statements) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResults {
-	results := &batchResults{request: native.Batch{Batch: b}}
+	results := &batchResults{batch: native.Batch{Batch: b}}
 	if b.Len() == 0 {
 		return results
 	}
 	for _, q := range b.QueuedQueries {
-		q.SQL = s.tx.resolve(q.SQL)
+		if text, ok := s.tx.resolve(q.SQL); ok {
+			results.batch.UsePrepared(q, text)
+		}
 	}
-	script := results.request.Script() // which the core treats as the worst of its statements
 	// Only a batch that has had a call of BeginTx gets a transaction here, which is a closed one.
 	results.tx = pgx.FailedBatchResults(b, nil).Tx()
-	if results.tx != nil && classify.FateOfTx(sqltext.Postgres, script, false, 1) != classify.Ends {
-		var options pgx.TxOptions
-		if first := b.QueuedQueries[0]; first.SQL != "begin" { // its options must come before the other queries are prepared, and only then
-			options.BeginQuery, first.SQL = first.SQL, "begin"
-			defer func() { first.SQL = options.BeginQuery }()
-			script = results.request.Script()
-		}
-		begun, err := s.begin(ctx, options)
-		if err != nil {
-			results.failure = err
-			return results
-		}
-		results.tx, s = begun, begun.(*tx).statements
+	switch {
+	case results.tx != nil && s.tx != nil:
+		results.failure = errBatchInTx
+	case results.tx != nil && classify.FateOfTx(sqltext.Postgres, results.batch.Script(), false, 1) != classify.Ends:
+		results.failure = s.sendInNewTx(ctx, results)
+	default:
+		results.failure = s.sendBatch(ctx, &results.batch)
 	}
-	results.failure = s.exec(ctx, script, &results.request)
 	return results
+}
+
+// sendInNewTx begins the transaction that a batch's first query stands for, and sends the batch in it.
+func (s statements) sendInNewTx(ctx context.Context, results *batchResults) error {
+	commit, err := commitQueryOf(results.batch.Batch)
+	if err != nil {
+		return err
+	}
+	var options pgx.TxOptions
+	if commit != "commit" {
+		options.CommitQuery = commit
+	}
+	// Its options must come before the other queries are prepared, and only then.
+	if first := results.batch.QueuedQueries[0]; first.SQL != "begin" {
+		options.BeginQuery = first.SQL
+		first.SQL = "begin"
+		defer func() { first.SQL = options.BeginQuery }()
+	}
+	begun, err := s.begin(ctx, options)
+	if err != nil {
+		return err
+	}
+	if begun.level.Nested() {
+		return errors.Join(errBatchInTx, begun.Rollback(ctx))
+	}
+	results.tx = begun
+	return begun.sendBatch(ctx, &results.batch)
+}
+
+// sendBatch passes the batch's script as its text, which counts as the worst of its statements.
+func (s statements) sendBatch(ctx context.Context, b *native.Batch) error {
+	_, err := s.send(ctx, bridge.Request{SQL: b.Script(), Native: &native.Request{Batch: b}})
+	if err != nil && b.Unprepared != "" {
+		return preprocessingError(b.Unprepared, err)
+	}
+	return err
 }
 
 // batchResults implements [pgx.BatchResults]. It belongs to one goroutine.
 type batchResults struct {
-	request native.Batch
+	batch   native.Batch
 	tx      pgx.Tx
 	failure error // of the batch, which follows its results
 	next    int
@@ -59,25 +93,33 @@ type batchResults struct {
 }
 
 func (b *batchResults) Query() (pgx.Rows, error) {
-	switch results := b.request.Results; {
+	results := b.batch.Results
+	// A write's outcome is known before its first row, so a batch that failed to commit hands out nothing.
+	commitFailed := b.failure != nil && len(results) == b.batch.Len()
+	switch {
 	case b.err != nil:
 	case b.closed, b.next >= len(results) && b.failure == nil:
-		return &rows{closed: true, err: errBatchOver}, errBatchOver
-	// A write's outcome is known before its first row, so one that failed to commit hands out nothing.
-	case b.next >= len(results), b.failure != nil && len(results) == b.request.Len():
-		b.err = b.failure
-	default:
-		result := results[b.next]
+		return failedRows(errBatchOver), errBatchOver
+	case b.next < len(results) && !commitFailed:
 		b.next++
-		return &rows{source: &packedRows{result.Rows}, shape: result.Shape, tag: native.Tag{CommandTag: result.Tag, Received: true}}, nil
+		return rowsOf(&results[b.next-1], nil), nil
+	case b.batch.Partial != nil:
+		b.err = b.failure
+		return rowsOf(b.batch.Partial, b.failure), nil
+	default:
+		b.err = b.failure
 	}
-	return &rows{closed: true, err: b.err}, b.err
+	return failedRows(b.err), b.err
+}
+
+func rowsOf(result *native.Result, failure error) *rows {
+	return &rows{source: &packedRows{result.Rows, failure}, shape: result.Shape, asked: native.Request{Tag: result.Tag, Tagged: true}}
 }
 
 func (b *batchResults) Exec() (pgconn.CommandTag, error) {
-	r, err := b.Query()
+	r, _ := b.Query() // the error comes with the rows
 	r.Close()
-	return r.CommandTag(), err
+	return r.CommandTag(), r.Err()
 }
 
 func (b *batchResults) QueryRow() pgx.Row {
@@ -86,13 +128,13 @@ func (b *batchResults) QueryRow() pgx.Row {
 }
 
 func (b *batchResults) Close() error {
-	for !b.closed && b.err == nil && b.next < b.request.Len() {
+	for !b.closed && b.err == nil && b.next < b.batch.Len() {
 		at := b.next
-		if fn := b.request.QueuedQueries[at].Fn; fn != nil {
+		if fn := b.batch.QueuedQueries[at].Fn; fn != nil {
 			b.err = cmp.Or(fn(b), b.err)
 		}
 		b.next = max(b.next, at+1)
-		if b.next > len(b.request.Results) {
+		if b.next > len(b.batch.Results) {
 			break
 		}
 	}
@@ -103,15 +145,19 @@ func (b *batchResults) Close() error {
 func (b *batchResults) Tx() pgx.Tx { return b.tx }
 
 // packedRows is a [bridge.Cursor] over rows that are in memory.
-type packedRows struct{ rows [][]byte }
+type packedRows struct {
+	rows    [][]byte
+	failure error // that follows them, if any
+}
 
 func (p *packedRows) Columns() *pool.Columns { return nil }
-func (p *packedRows) Close() error           { return nil }
+func (p *packedRows) Close() error           { return p.failure }
 
 func (p *packedRows) Next(dest []driver.Value) error {
 	if len(p.rows) == 0 {
 		return io.EOF
 	}
-	dest[0], p.rows = p.rows[0], p.rows[1:]
+	dest[0] = p.rows[0]
+	p.rows = p.rows[1:]
 	return nil
 }

@@ -10,7 +10,6 @@ package leasepgx
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -19,6 +18,7 @@ import (
 	"github.com/dblease/dblease/internal/native"
 	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/lease/internal/bridge"
+	"github.com/dblease/dblease/pool"
 )
 
 // DB stands where a *pgxpool.Pool stood. Goroutines may share it.
@@ -40,24 +40,34 @@ func New(db *lease.DB) (*DB, error) {
 
 // Exec is pgxpool.Pool's Exec.
 func (s statements) Exec(ctx context.Context, sql string, arguments ...any) (pgconn.CommandTag, error) {
-	tag := new(native.Tag)
-	err := s.exec(ctx, s.tx.resolve(sql), append(slices.Clip(arguments), tag)...)
-	return tag.CommandTag, err
+	var asked native.Request
+	_, err := s.send(ctx, bridge.Request{Form: pool.Exec, SQL: sql, Args: arguments, Native: &asked})
+	return asked.Tag, err
 }
 
-func (s statements) exec(ctx context.Context, sql string, args ...any) error {
-	return s.tx.explain(s.core.Exec(ctx, s.tx.held(), sql, args))
+// send makes a request, in the transaction if there is one.
+func (s statements) send(ctx context.Context, r bridge.Request) (bridge.Cursor, error) {
+	if text, ok := s.tx.resolve(r.SQL); ok && r.Form <= pool.Query {
+		r.SQL = text
+		r.Prepared = true
+	}
+	cursor, err := s.core.Send(ctx, s.tx.innermost(), r)
+	return cursor, s.tx.explain(err)
 }
 
 // Query is pgxpool.Pool's Query. The rows' Conn is nil, since their connection may have moved on.
 func (s statements) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
 	r := new(rows)
-	r.source, r.err = s.core.Query(ctx, s.tx.held(), s.tx.resolve(sql), append(slices.Clip(args), &r.tag))
-	if r.err = s.tx.explain(r.err); r.err != nil {
-		r.closed = true
-		return r, r.err
+	source, err := s.send(ctx, bridge.Request{Form: pool.Query, SQL: sql, Args: args, Native: &r.asked})
+	switch {
+	case err == nil:
+		r.source = source
+		r.shape = source.Columns().Native.(*native.Shape)
+	case r.asked.Answered:
+		r.source = &packedRows{failure: err}
+	default:
+		return failedRows(err), err
 	}
-	r.shape = r.source.Columns().Native.(*native.Shape)
 	return r, nil
 }
 
@@ -70,9 +80,12 @@ func (s statements) QueryRow(ctx context.Context, sql string, args ...any) pgx.R
 // CopyFrom is pgxpool.Pool's CopyFrom. rowSrc runs during the lease's turn, so it must not run statements on that lease.
 func (s statements) CopyFrom(ctx context.Context, tableName pgx.Identifier, columnNames []string, rowSrc pgx.CopyFromSource) (int64, error) {
 	request := &native.Copy{Table: tableName, Columns: columnNames, Source: rowSrc}
-	err := s.exec(ctx, "COPY "+tableName.Sanitize()+" FROM STDIN", request)
+	_, err := s.send(ctx, bridge.Request{SQL: "COPY " + tableName.Sanitize() + " FROM STDIN", Native: &native.Request{Copy: request}})
 	return request.Count, err
 }
 
 // Ping checks that the server answers.
-func (db *DB) Ping(ctx context.Context) error { return db.exec(ctx, "-- ping") }
+func (db *DB) Ping(ctx context.Context) error {
+	_, err := db.Exec(ctx, "-- ping")
+	return err
+}

@@ -23,19 +23,21 @@ import (
 type rows struct {
 	source bridge.Cursor
 	shape  *native.Shape
-	tag    native.Tag
+	asked  native.Request
 
 	packed [1]driver.Value
 	values [][]byte // of the current row
 	room   [8][]byte
 	count  int
-	types  *pgtype.Map // borrowed from the shape once it is needed
+	types  *native.Map // borrowed from the shape once it is needed
 	lent   bool        // the caller has that map, so it cannot go back
 	plans  []plan
 	fields []pgconn.FieldDescription // a copy, since the caller may change it
 	closed bool
 	err    error
 }
+
+func failedRows(err error) *rows { return &rows{closed: true, err: err} }
 
 // plan is how one column was last scanned.
 type plan struct {
@@ -72,7 +74,7 @@ func (r *rows) Close() {
 	}
 	r.closed, r.err = true, cmp.Or(r.err, r.source.Close())
 	if r.types != nil && !r.lent {
-		r.shape.Types.Put(r.types)
+		r.shape.Return(r.types)
 		r.types, r.plans = nil, nil
 	}
 }
@@ -85,10 +87,10 @@ func (r *rows) CommandTag() pgconn.CommandTag {
 	switch {
 	case !r.closed || r.err != nil:
 		return pgconn.CommandTag{}
-	case !r.tag.Received:
+	case !r.asked.Tagged:
 		return pgconn.NewCommandTag("SELECT " + strconv.Itoa(r.count))
 	}
-	return r.tag.CommandTag
+	return r.asked.Tag
 }
 
 func (r *rows) FieldDescriptions() []pgconn.FieldDescription {
@@ -108,9 +110,10 @@ func (r *rows) TypeMap() *pgtype.Map {
 
 func (r *rows) typeMap() *pgtype.Map {
 	if r.types == nil {
-		r.types = r.shape.Types.Get()
+		r.types = r.shape.Borrow()
 	}
-	return r.types
+	r.shape.Ready(r.types, r.values)
+	return r.types.Map
 }
 
 var errNoRow = errors.New("dblease: the rows are closed, or Next has not been called")
@@ -138,10 +141,6 @@ func (r *rows) scan(dest []any) error {
 	if len(fields) != len(dest) {
 		return fmt.Errorf("number of field descriptions must equal number of destinations, got %d and %d", len(fields), len(dest))
 	}
-	if r.shape.Enums {
-		r.shape.Types.Lock()
-		defer r.shape.Types.Unlock()
-	}
 	if r.plans == nil {
 		r.plans = make([]plan, len(dest))
 	}
@@ -163,10 +162,6 @@ func (r *rows) scan(dest []any) error {
 func (r *rows) Values() ([]any, error) {
 	if r.closed || r.count == 0 {
 		return nil, errNoRow
-	}
-	if r.shape.Enums {
-		r.shape.Types.Lock()
-		defer r.shape.Types.Unlock()
 	}
 	values, types := make([]any, len(r.values)), r.typeMap()
 	for i, f := range r.shape.Fields {

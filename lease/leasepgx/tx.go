@@ -12,67 +12,123 @@ import (
 
 	"github.com/dblease/dblease/internal/native"
 	"github.com/dblease/dblease/lease/internal/bridge"
+	"github.com/dblease/dblease/pool"
 )
 
 // Begin is pgxpool.Pool's Begin. On the context of an InTx it makes a savepoint.
-func (s statements) Begin(ctx context.Context) (pgx.Tx, error) { return s.begin(ctx, pgx.TxOptions{}) }
-
-// BeginTx is pgxpool.Pool's BeginTx. It refuses a CommitQuery, which could end the transaction in any way.
-func (db *DB) BeginTx(ctx context.Context, txOptions pgx.TxOptions) (pgx.Tx, error) {
-	return db.begin(ctx, txOptions)
+func (s statements) Begin(ctx context.Context) (pgx.Tx, error) {
+	return asTx(s.begin(ctx, pgx.TxOptions{}))
 }
 
-func (s statements) begin(ctx context.Context, o pgx.TxOptions) (pgx.Tx, error) {
-	level, known := map[pgx.TxIsoLevel]sql.IsolationLevel{
-		"": sql.LevelDefault, pgx.ReadUncommitted: sql.LevelReadUncommitted, pgx.ReadCommitted: sql.LevelReadCommitted,
-		pgx.RepeatableRead: sql.LevelRepeatableRead, pgx.Serializable: sql.LevelSerializable,
-	}[o.IsoLevel]
-	if !known || o.CommitQuery != "" {
-		return nil, errors.New("dblease: leasepgx supports neither an unknown IsoLevel nor a CommitQuery")
-	}
-	held, err := s.core.Begin(ctx, s.tx.held(), sql.TxOptions{Isolation: level, ReadOnly: o.AccessMode == pgx.ReadOnly})
+// BeginTx is pgxpool.Pool's BeginTx.
+func (db *DB) BeginTx(ctx context.Context, txOptions pgx.TxOptions) (pgx.Tx, error) {
+	return asTx(db.begin(ctx, txOptions))
+}
+
+func asTx(t *tx, err error) (pgx.Tx, error) {
 	if err != nil {
-		return nil, s.tx.explain(err)
-	}
-	t := &tx{level: held, parent: s.tx, ctx: context.WithoutCancel(ctx)}
-	t.statements = statements{s.core, t}
-	rest := o.BeginQuery // a second BEGIN only applies its options
-	if rest == "" && (o.AccessMode == pgx.ReadWrite || o.DeferrableMode != "") {
-		rest = "SET TRANSACTION " + string(o.AccessMode) + " " + string(o.DeferrableMode)
-	}
-	if rest != "" {
-		if err := t.exec(ctx, rest); err != nil {
-			return nil, errors.Join(err, t.Rollback(ctx))
-		}
+		return nil, err
 	}
 	return t, nil
 }
 
-// tx implements [pgx.Tx]. Goroutines may share it.
-type tx struct {
-	statements
-	level  bridge.Tx
-	parent *tx
-	ctx    context.Context        // it gives the tenant to the methods that take no context
-	names  sync.Map               // from Prepare, to their SQL
-	own    atomic.Pointer[pgx.Tx] // pgx's handle on this transaction, if LargeObjects has needed one
+func (s statements) begin(ctx context.Context, o pgx.TxOptions) (*tx, error) {
+	opts, rest := splitOptions(o)
+	level, err := s.core.Begin(ctx, s.tx.innermost(), opts)
+	if err != nil {
+		return nil, s.tx.explain(err)
+	}
+	t := &tx{level: level, parent: s.tx.innermostTx(), ctx: context.WithoutCancel(ctx), commitQuery: o.CommitQuery}
+	t.statements = statements{s.core, t}
+	if o.CommitQuery != "" && level.Nested() {
+		err = errors.New("dblease: inside another transaction this one is a savepoint, so it cannot have a CommitQuery")
+	} else if rest != "" {
+		_, err = t.Exec(ctx, rest)
+	}
+	if err != nil {
+		return nil, errors.Join(err, t.Rollback(ctx))
+	}
+	if t.parent != nil {
+		t.parent.child.Store(t)
+	}
+	return t, nil
 }
 
-// held, resolve and explain may be called on nil, which stands for no transaction.
-func (t *tx) held() bridge.Tx {
+// splitOptions returns those options that database/sql has too, and a statement that applies the rest, or "".
+func splitOptions(o pgx.TxOptions) (opts sql.TxOptions, rest string) {
+	if o.BeginQuery != "" {
+		return opts, o.BeginQuery // a second BEGIN only applies its options
+	}
+	switch o.IsoLevel {
+	case "":
+	case pgx.ReadUncommitted:
+		opts.Isolation = sql.LevelReadUncommitted
+	case pgx.ReadCommitted:
+		opts.Isolation = sql.LevelReadCommitted
+	case pgx.RepeatableRead:
+		opts.Isolation = sql.LevelRepeatableRead
+	case pgx.Serializable:
+		opts.Isolation = sql.LevelSerializable
+	default:
+		rest += " ISOLATION LEVEL " + string(o.IsoLevel)
+	}
+	opts.ReadOnly = o.AccessMode == pgx.ReadOnly
+	if o.AccessMode != "" && !opts.ReadOnly {
+		rest += " " + string(o.AccessMode)
+	}
+	if o.DeferrableMode != "" {
+		rest += " " + string(o.DeferrableMode)
+	}
+	if rest != "" {
+		rest = "SET TRANSACTION" + rest
+	}
+	return opts, rest
+}
+
+// tx implements [pgx.Tx]. Goroutines may share it.
+type tx struct {
+	// Fixed once begin returns.
+	statements
+	level       bridge.Tx
+	parent      *tx
+	ctx         context.Context // it gives the tenant to the methods that take no context
+	commitQuery string
+
+	child atomic.Pointer[tx]     // the nested transaction that is open, if there is one
+	names sync.Map               // from Prepare, to their SQL; only the outermost has any
+	own   atomic.Pointer[pgx.Tx] // pgx's handle on this transaction, if LargeObjects has needed one
+}
+
+// The next four methods may be called on nil, which stands for no transaction.
+
+// innermostTx returns the level in which t's statements run. As in pgx, that is any nested transaction that is open.
+func (t *tx) innermostTx() *tx {
+	for t != nil {
+		child := t.child.Load()
+		if child == nil {
+			break
+		}
+		t = child
+	}
+	return t
+}
+
+func (t *tx) innermost() bridge.Tx {
 	if t == nil {
 		return nil
 	}
-	return t.level
+	return t.innermostTx().level
 }
 
-func (t *tx) resolve(name string) string {
-	for ; t != nil; t = t.parent {
-		if text, ok := t.names.Load(name); ok {
-			return text.(string)
-		}
+func (t *tx) resolve(name string) (text string, ok bool) {
+	if t == nil {
+		return "", false
 	}
-	return name
+	stored, ok := t.outermost().names.Load(name)
+	if !ok {
+		return "", false
+	}
+	return stored.(string), true
 }
 
 func (t *tx) explain(err error) error {
@@ -82,42 +138,91 @@ func (t *tx) explain(err error) error {
 	return err
 }
 
-func (t *tx) Commit(ctx context.Context) error   { return t.end(ctx, true) }
-func (t *tx) Rollback(ctx context.Context) error { return t.end(ctx, false) }
+func (t *tx) outermost() *tx {
+	for t.parent != nil {
+		t = t.parent
+	}
+	return t
+}
 
-// nothing is the text with which pgx's handle begins and commits.
-const nothing = "-- large objects"
+func (t *tx) Rollback(ctx context.Context) error {
+	t.closeHandles()
+	return t.end(ctx, false)
+}
+
+func (t *tx) Commit(ctx context.Context) error {
+	t.closeHandles()
+	if t.commitQuery != "" {
+		return t.commitByQuery(ctx)
+	}
+	if child := t.child.Load(); child != nil { // in pgx its work is committed too
+		if err := child.Commit(ctx); err != nil {
+			return errors.Join(err, t.end(ctx, false))
+		}
+	}
+	return t.end(ctx, true)
+}
+
+func (t *tx) commitByQuery(ctx context.Context) error {
+	tag, err := t.Exec(ctx, t.commitQuery)
+	_ = t.end(ctx, false) // this undoes only what that query has left open
+	if err == nil && tag.String() == "ROLLBACK" {
+		return pgx.ErrTxCommitRollback
+	}
+	return err
+}
 
 func (t *tx) end(ctx context.Context, commit bool) error {
-	if own := t.own.Swap(nil); own != nil { // closed, it cannot reach the connection's next holder
-		_ = t.core.Raw(t.ctx, t.level, func(any) error { return (*own).Commit(t.ctx) }) // any failure shows below
+	if t.parent != nil {
+		defer t.parent.child.CompareAndSwap(t, nil)
 	}
 	return t.explain(t.level.End(ctx, commit))
 }
 
+// nothing is the text with which pgx's handle begins and commits.
+const nothing = "-- large objects"
+
+// closeHandles closes pgx's handles on this level and those inside it, so that they cannot reach the connection's next holder.
+func (t *tx) closeHandles() {
+	for level := t; level != nil; level = level.child.Load() {
+		if own := level.own.Swap(nil); own != nil {
+			_ = t.raw(func(any) error { return (*own).Commit(t.ctx) }) // any failure shows as the level ends
+		}
+	}
+}
+
+func (t *tx) raw(fn func(native any) error) error {
+	_, err := t.send(t.ctx, bridge.Request{Form: pool.Raw, Fn: fn})
+	return err
+}
+
 // Prepare checks a statement. Its name lasts as long as the transaction.
 func (t *tx) Prepare(ctx context.Context, name, sql string) (*pgconn.StatementDescription, error) {
-	request := &native.Describe{SQL: sql}
-	if err := t.exec(ctx, "-- prepare", request); err != nil {
+	var asked native.Request
+	if _, err := t.send(ctx, bridge.Request{Form: pool.Check, SQL: sql, Native: &asked}); err != nil {
 		return nil, err
 	}
-	if request.Result.Name = name; name != "" {
-		t.names.Store(name, sql)
+	asked.Description.Name = name
+	if name != "" {
+		t.outermost().names.Store(name, sql)
 	}
-	return request.Result, nil
+	return asked.Description, nil
 }
 
 // Conn counts as the lease's Raw. It returns nil if the transaction has ended or cannot begin. The connection must not be
 // used after the transaction, or while another goroutine uses the lease.
 func (t *tx) Conn() (conn *pgx.Conn) {
-	_ = t.core.Raw(t.ctx, t.level, func(native any) error { conn = native.(*pgx.Conn); return nil })
+	_ = t.raw(func(native any) error {
+		conn = native.(*pgx.Conn)
+		return nil
+	})
 	return conn
 }
 
 // LargeObjects counts as the lease's Raw, and has the limits of Conn.
 func (t *tx) LargeObjects() pgx.LargeObjects {
 	if t.own.Load() == nil {
-		_ = t.core.Raw(t.ctx, t.level, func(native any) error { // after a failure there is no handle
+		_ = t.raw(func(native any) error { // after a failure there is no handle
 			own, err := native.(*pgx.Conn).BeginTx(t.ctx, pgx.TxOptions{BeginQuery: nothing, CommitQuery: nothing})
 			if err == nil {
 				t.own.Store(&own)

@@ -1,104 +1,111 @@
 package postgres
 
 import (
-	"context"
 	"database/sql/driver"
 	"fmt"
 	"io"
 
+	"github.com/jackc/pgx/v5/pgconn"
+
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/native"
 	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres/internal/decode"
+	"github.com/dblease/dblease/pool/postgres/internal/link"
 )
 
-// rows is a connection's open result. It stays one row ahead of its reader, since pgx reports a statement's failure
-// only when asked for a row.
+// rows is a call's open result. It stays one row ahead of its reader, since the server may report a statement's failure in
+// place of its first row.
 type rows struct {
-	conn      *conn
-	ctx       context.Context
-	statement *statement
-	native    reply
-	shape     *shape
-	tag       *native.Tag // if the rows are wanted in pgx's own form
-	primed    bool        // native holds a row that Next has not returned
-	done      bool
-	err       error // as the caller sees it
+	conn   *conn
+	shape  *decode.Shape
+	primed bool // the reply holds a row that Next has not returned
 }
 
-func (c *conn) open(ctx context.Context, s *statement, args []driver.NamedValue) error {
-	r, want := &c.rows, decodedRows
-	asked, args := request(args)
-	tag, _ := asked.(*native.Tag)
-	if tag != nil {
-		want = nativeRows
+// openRows reads a query's reply as far as its first row.
+func (c *conn) openRows() error {
+	call := &c.call
+	if call.native != nil {
+		call.native.Answered = true
 	}
-	*r = rows{conn: c, ctx: ctx, statement: s, tag: tag, native: c.send(ctx, s, args, want)}
-	k := c.answer.kept
-	if k != nil {
-		r.shape = k.shapes[want]
+	call.rows = rows{conn: c, shape: c.shapeOf(&call.items[0], call.reply.fields())}
+	call.rows.primed = call.reply.next()
+	if !call.rows.primed {
+		return c.closeReply()
 	}
-	if fields := r.native.FieldDescriptions(); !r.shape.matches(fields) {
-		if r.shape != nil && k.Name == "" {
-			c.session.remove(c.answer.key) // behind a pooler, nothing else shows that its columns have changed
-		}
-		if tag != nil {
-			r.shape = c.nativeShape(fields)
-		} else {
-			r.shape = describe(c.pgx.TypeMap(), fields)
-		}
-		if k != nil {
-			k.shapes[want] = r.shape
-		}
+	return nil
+}
+
+// shapeOf describes an item's result, in the form that the call wants. It reuses the statement's last description if that still holds.
+func (c *conn) shapeOf(it *item, fields []pgconn.FieldDescription) *decode.Shape {
+	var unkept *decode.Shape
+	last, wantsNative := &unkept, c.call.native != nil
+	if it.Statement != nil && wantsNative {
+		last = &it.Statement.Native
+	} else if it.Statement != nil {
+		last = &it.Statement.Decoded
 	}
-	r.primed = r.native.Next()
-	return r.native.Err()
+	if wantsNative && !c.types.Covers(c.pgx.TypeMap(), fields) {
+		c.types = native.NewTypes(c.pgx.TypeMap())
+	}
+	shape := *last
+	if shape.Matches(fields) && (!wantsNative || shape.Native.(*native.Shape).Types == c.types) {
+		return shape
+	}
+	if shape != nil && !shape.Matches(fields) && it.Statement.Name == "" {
+		c.kept.Remove(it.Key) // behind a pooler, nothing else shows that its columns have changed
+	}
+	if wantsNative {
+		described := native.NewShape(fields, c.types)
+		*last = &decode.Shape{Columns: pool.Columns{Names: []string{""}, Native: described}, Fields: described.Fields}
+	} else {
+		*last = decode.Describe(c.pgx.TypeMap(), fields)
+	}
+	return *last
 }
 
 func (r *rows) Columns() *pool.Columns { return &r.shape.Columns }
+func (r *rows) Pace() pool.Pace        { return pool.Unasked }
 
+// Next leaves it to Close to report a failure of the statement.
 func (r *rows) Next(dest []driver.Value) error {
-	if r.done || !r.primed && !r.native.Next() {
-		if err := r.end(); err != nil {
-			return err
-		}
+	c := r.conn
+	if !r.primed && !c.call.reply.next() {
+		_ = c.closeReply()
 		return io.EOF
 	}
-	if r.primed = false; r.tag != nil {
-		dest[0] = native.Pack(r.native.RawValues())
+	r.primed = false
+	values := c.call.reply.values()
+	if c.call.native != nil {
+		dest[0] = native.Pack(values)
 		return nil
 	}
-	for i, src := range r.native.RawValues() {
-		var err error
-		if dest[i], err = decode(r.conn.pgx.TypeMap(), &r.shape.fields[i], src); err != nil {
+	for i, src := range values {
+		value, err := decode.Value(c.pgx.TypeMap(), &r.shape.Fields[i], src)
+		if err != nil {
 			return fmt.Errorf("dblease: cannot decode column %d: %w", i, err)
 		}
+		dest[i] = value
 	}
 	return nil
 }
 
 // Close reads what is left, as pgx must. If that takes long and cancelling can spoil nothing, it cancels.
-func (r *rows) Close(abort bool) error {
+func (r *rows) Close(abort bool) pool.Outcome {
 	c := r.conn
-	if r.done || !abort && (c.wasInTx || r.statement.Class.Has(pool.Write|pool.Doubt|pool.State)) {
-		return r.end()
+	call := &c.call
+	done := call.reply.reader == nil && call.reply.viaPgx == nil
+	mayCancel := abort || call.runsIn == noTx && !call.class.Has(pool.Write|pool.Doubt|pool.State)
+	if done || !mayCancel {
+		return c.finish(c.closeReply())
 	}
-	cancel := &canceller{conn: c.pgx.PgConn()} // pgx may be using the session's, for the context
-	cancel.HandleCancel(r.ctx)
-	r.native.Close()
+	cancel := &link.Canceller{Conn: c.link.Pg} // pgx may be using the link's, for the context
+	cancel.HandleCancel(call.ctx)
+	err := c.closeReply()
 	cancel.HandleUnwatchAfterCancel()
-	err := r.end()
-	if abort || cancel.sent && (dberrors.Code(err) == codeCancelled || c.pgx.IsClosed()) {
-		return nil // our own doing
+	out := c.finish(err)
+	if abort || cancel.Sent && (dberrors.Code(out.Err) == codeCancelled || c.pgx.IsClosed()) {
+		out.Err = nil // our own doing
 	}
-	return err
-}
-
-func (r *rows) end() error {
-	if !r.done {
-		if r.native.Close(); r.tag != nil {
-			*r.tag = native.Tag{CommandTag: r.native.CommandTag(), Received: true}
-		}
-		r.done, r.err = true, r.conn.finish(r.ctx, r.statement, r.native.Err())
-	}
-	return r.err
+	return out
 }

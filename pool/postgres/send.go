@@ -1,253 +1,200 @@
 package postgres
 
 import (
-	"cmp"
 	"context"
-	"database/sql/driver"
-	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
-	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres/internal/leftover"
+	"github.com/dblease/dblease/pool/postgres/internal/link"
+	"github.com/dblease/dblease/pool/postgres/internal/standby"
 )
 
-// reply is the server's answer to one statement. pgx's own rows are one.
-type reply interface {
-	Next() bool
-	RawValues() [][]byte
-	FieldDescriptions() []pgconn.FieldDescription
-	Close()
-	Err() error
-	CommandTag() pgconn.CommandTag
-}
-
-// wanted says in which formats a statement's rows must come.
-type wanted uint8
+// way says by what means a call's statements reach the server.
+type way uint8
 
 const (
-	noRows      wanted = iota
-	decodedRows        // those that decode expects
-	nativeRows         // those that pgx would choose
+	unsent     way = iota
+	byPipeline     // in one pipeline with the prelude
+	byDescribe     // in one pipeline with the prelude, and only to be parsed
+	byScript       // as one text, which may have several statements
+	byPgx          // through pgx, which must put the arguments into the text
+	byCopy         // through pgx's CopyFrom
+	byRaw          // through whatever the user's function calls
 )
 
-// answer is a statement that this package sends itself, and the reply to it.
-type answer struct {
-	conn *conn
-	ctx  context.Context
-	key  keptKey
-	args []any
-	options
-	perishable bool  // it must not be kept
-	kept       *kept // nil if it goes with no description
-	traced     bool
-
-	reader *pgconn.ResultReader      // nil if nothing was sent, and once it is closed
-	batch  *pgconn.MultiResultReader // that the reader is part of, if there were riders
-	tag    pgconn.CommandTag
-	err    error
-}
-
-func (c *conn) newAnswer(ctx context.Context, s *statement, query string) answer {
-	a := answer{conn: c, ctx: ctx, key: c.keyOf(s, query), perishable: s.Perishable || s.found.Perishable}
-	a.mode = c.pool.mode
-	return a
-}
-
-// send sends a statement, through pgx where that must interpret the text.
-func (c *conn) send(ctx context.Context, s *statement, named []driver.NamedValue, want wanted) reply {
-	c.args = appendValues(c.args[:0], named)
-	a := &c.answer
-	*a = c.newAnswer(ctx, s, s.query)
-	a.args = a.take(c.args, want)
-	simple := want == noRows && len(a.args) == 0 // pgx sends such a statement as it is, and so it may be a script
-	extended := a.mode >= pgx.QueryExecModeCacheStatement && a.mode <= pgx.QueryExecModeExec
-	switch {
-	case s.First == "", s.Foreign, !s.Script && s.Class.Has(pool.Boundary), !extended && !simple:
-		return c.sendThroughPgx(ctx, s, want) // a text that is not known here may be the name of a statement of pgx's
-	case simple && (s.Script || s.Steps || !c.hasRiders()):
-		return c.sendThroughPgx(ctx, s, want)
-	case s.Steps: // it could commit, and go on without its settings
-		if a.err = c.goAhead(ctx); a.err != nil {
-			return a
-		}
-	}
-	if tracer := c.pool.tracer; tracer != nil {
-		a.ctx, a.traced = tracer.TraceQueryStart(ctx, c.pgx, pgx.TraceQueryStartData{SQL: s.query, Args: c.args}), true
-	}
-	if s.maySetIsolation() {
-		c.wrap()
-	}
-	if simple || a.ready() == nil {
-		a.err = a.execute(want)
-	}
-	return a
-}
-
-func (c *conn) sendThroughPgx(ctx context.Context, s *statement, want wanted) reply {
-	a := &c.answer
-	if s.First == "" || !s.Script && s.Class.Has(pool.Boundary) { // settings mean nothing to it
-		a.err = c.flush(ctx)
-	} else {
-		a.err = c.goAhead(ctx)
-	}
-	if a.err != nil {
-		return a
-	}
-	if want == noRows && len(a.args) == 0 && s.Script && s.Class.Has(pool.Boundary) {
-		a.tag, a.err = c.runScript(ctx, s.query)
-		return a
-	}
-	if a.mode >= pgx.QueryExecModeCacheStatement && a.mode <= pgx.QueryExecModeDescribeExec {
-		// What pgx cached would answer for every tenant, and what it only described might be gone behind a pooler.
-		c.args = slices.Insert(c.args, len(c.args)-len(a.args), any(pgx.QueryExecModeExec))
-	}
-	switch want {
-	case noRows:
-		a.tag, a.err = c.pgx.Exec(ctx, s.query, c.args...)
-		return a
-	case decodedRows:
-		c.args = slices.Insert(c.args, 0, c.pool.formats.option(c.pgx.PgConn()))
-	}
-	rows, err := c.pgx.Query(ctx, s.query, c.args...)
-	if err != nil { // such rows have no reader, and panic when asked for their columns
-		rows.Close()
-		a.err = err
-		return a
-	}
-	return rows
-}
-
-// runScript is pgx's Exec for a script, and also counts the boundaries that it gets past.
-func (c *conn) runScript(ctx context.Context, script string) (tag pgconn.CommandTag, err error) {
-	if tracer := c.pool.tracer; tracer != nil {
-		ctx = tracer.TraceQueryStart(ctx, c.pgx, pgx.TraceQueryStartData{SQL: script})
-		defer func() { tracer.TraceQueryEnd(ctx, c.pgx, pgx.TraceQueryEndData{CommandTag: tag, Err: err}) }()
-	}
-	results := c.pgx.PgConn().Exec(ctx, script)
-	for results.NextResult() {
-		tag, _ = results.ResultReader().Close() // Close below repeats any error
-		c.countBoundary(tag)
-	}
-	return tag, results.Close()
-}
-
-func (c *conn) countBoundary(tag pgconn.CommandTag) {
-	switch tag.String() {
-	case "BEGIN", "START TRANSACTION", "SAVEPOINT", "RELEASE", "COMMIT", "ROLLBACK", "PREPARE TRANSACTION":
-		c.boundaries++
-	}
-}
-
-// ready prepares the statement, if its mode needs a description.
-func (a *answer) ready() error {
-	if a.mode <= pgx.QueryExecModeDescribeExec {
-		a.key.unnamed = a.mode == pgx.QueryExecModeCacheDescribe
-		a.kept, a.err = a.conn.prepare(a.ctx, a.key, !a.perishable && a.mode != pgx.QueryExecModeDescribeExec)
-	}
-	return a.err
-}
-
-// encode puts the arguments in the connection's builder, and returns the formats for the columns.
-func (a *answer) encode(want wanted) (formats []int16, err error) {
-	c, s := a.conn, a.kept
-	switch {
-	case s == nil:
-		return nil, c.builder.Build(c.pgx.TypeMap(), nil, a.args)
-	case len(a.args) != len(s.ParamOIDs):
-		return nil, fmt.Errorf("expected %d arguments, got %d", len(s.ParamOIDs), len(a.args))
-	case a.byOID != nil:
-		for _, field := range s.Fields {
-			formats = append(formats, a.byOID[field.DataTypeOID])
-		}
-	case want == nativeRows && a.formats != nil:
-		formats = a.formats
-	case want == nativeRows || c.pool.formats.binary(c.pgx.PgConn()):
-		formats = s.formats[want]
-	}
-	return formats, c.builder.Build(c.pgx.TypeMap(), &s.params, a.args)
-}
-
-func (a *answer) enqueue(batch *pgconn.Batch, want wanted) error {
-	formats, err := a.encode(want)
-	switch b, s := &a.conn.builder, a.kept; {
-	case err != nil:
-	case s == nil:
-		batch.ExecParams(a.key.query, b.ParamValues, nil, b.ParamFormats, nil)
-	case s.Name == "":
-		batch.ExecParams(s.SQL, b.ParamValues, s.ParamOIDs, b.ParamFormats, formats)
-	default:
-		batch.ExecPrepared(s.Name, b.ParamValues, b.ParamFormats, formats)
-	}
-	return err
-}
-
-func (a *answer) execute(want wanted) (err error) {
-	c, s, b := a.conn, a.kept, &a.conn.builder
-	defer func() { _ = b.Build(nil, nil, nil) }() // lets go of large arguments
-	if riders := c.riders(); len(riders) > 0 {
-		batch := board(riders)
-		if err = a.enqueue(batch, want); err == nil {
-			a.batch, err = c.depart(a.ctx, batch, len(riders))
-		}
-		if err == nil && a.batch.NextResult() {
-			a.reader = a.batch.ResultReader()
-		}
+// send is the only function by which anything of a caller's reaches the server. It sees to it that the prelude comes first.
+func (c *conn) send(r *pool.Request) error {
+	call := &c.call
+	c.listItems(r)
+	way := c.chooseWay()
+	if err := c.sendAhead(way); err != nil {
 		return err
 	}
-	formats, err := a.encode(want)
-	switch pg := c.pgx.PgConn(); {
-	case err != nil:
-	case s == nil:
-		a.reader = pg.ExecParams(a.ctx, a.key.query, b.ParamValues, nil, b.ParamFormats, nil)
-	case s.Name == "":
-		a.reader = pg.ExecParams(a.ctx, s.SQL, b.ParamValues, s.ParamOIDs, b.ParamFormats, formats)
-	default:
-		a.reader = pg.ExecStatement(a.ctx, s.StatementDescription, b.ParamValues, b.ParamFormats, formats)
+	call.way = way
+	switch {
+	case way == byRaw:
+		return c.callRaw(r.Fn)
+	case way == byCopy:
+		return c.copyFrom(call.native.Copy)
+	case way == byDescribe:
+		return c.describe()
+	case call.batch() != nil:
+		return c.runBatch(call.batch())
 	}
+	return c.runStatement()
+}
+
+func (c *conn) chooseWay() way {
+	call, s := &c.call, c.call.statement
+	switch {
+	case call.form == pool.Raw:
+		return byRaw
+	case call.form == pool.Check:
+		return byDescribe
+	case call.native != nil && call.native.Copy != nil:
+		return byCopy
+	case call.batch() != nil && c.pool.mode == pgx.QueryExecModeSimpleProtocol:
+		return byPgx
+	case call.batch() != nil:
+		return byPipeline
+	}
+	it := &call.items[0]
+	if call.form == pool.Exec && len(it.args) == 0 && !it.prepared { // pgx sends such a text as it is
+		if s.Script || s.Steps || call.tenantless() || !c.hasPrelude() || hasParameters(s.SQL) {
+			return byScript
+		}
+		it.mode = pgx.QueryExecModeExec
+	}
+	if it.mode < pgx.QueryExecModeCacheStatement || it.mode > pgx.QueryExecModeExec || s.SQL == "" {
+		return byPgx
+	}
+	if call.tenantless() {
+		it.mode = pgx.QueryExecModeExec // it is not worth preparing
+	}
+	return byPipeline
+}
+
+// tenantless reports whether the call is one statement to which settings mean nothing.
+func (cl *call) tenantless() bool { return cl.batch() == nil && needsNoTenant(cl.statement, cl.form) }
+
+// sendAhead sends the prelude by itself, unless it can share the call's pipeline.
+func (c *conn) sendAhead(way way) error {
+	call := &c.call
+	mayCommit := call.statement.Steps // it would go on without its settings, unless they come in a transaction
+	switch {
+	case call.tenantless():
+		return c.link.Flush(call.ctx)
+	case (way == byPipeline || way == byDescribe) && !mayCommit:
+		return nil
+	case way == byCopy || way == byRaw:
+		if err := c.lend(); err != nil {
+			return err
+		}
+	}
+	c.wrap()
+	if call.guard != (standby.Position{}) {
+		c.link.Queue(call.guard.Guard())
+	}
+	if err := c.link.Flush(call.ctx); err != nil {
+		return err
+	}
+	return c.discardNow()
+}
+
+// prelude returns what must precede the call's statements in their pipeline.
+func (c *conn) prelude() []link.Step {
+	call := &c.call
+	steps := c.link.Pending()
+	if call.guard != (standby.Position{}) {
+		steps = append(steps, call.guard.Guard())
+	}
+	if c.sendsSettings() {
+		step := c.view.Settings().Alone
+		if prepared := call.settings.Statement; prepared != nil {
+			step.Name = prepared.Name
+		}
+		steps = append(steps, step)
+	}
+	return append(steps, stepsOf(call.discards)...)
+}
+
+func (c *conn) hasPrelude() bool {
+	return len(c.link.Pending()) > 0 || c.sendsSettings() || len(c.call.discards) > 0
+}
+
+// sendsSettings reports whether the call has settings, and no transaction that carries them.
+func (c *conn) sendsSettings() bool {
+	return c.call.tenant.Settings != "" && !c.link.InTx() && !c.call.tenantless()
+}
+
+func stepsOf(statements []string) (steps []link.Step) {
+	for _, sql := range statements {
+		steps = append(steps, link.Step{SQL: sql})
+	}
+	return steps
+}
+
+// wrap gives a call that has no transaction one to carry its settings and its guard, if it has either. Nothing is sent yet. Settings
+// that come this way take no snapshot, unlike those of a prelude.
+func (c *conn) wrap() {
+	call := &c.call
+	guarded := call.guard != (standby.Position{})
+	if !c.link.InTx() && (call.tenant.Settings != "" || guarded) {
+		c.queueWrapper(call.statement)
+		call.runsIn = wrapperTx
+		call.endsTx = true
+	}
+}
+
+// discardLeftovers finds out what earlier callers have left that the call must not see. The statements that discard it go in the
+// prelude, unless the call could then not take a lock or set the isolation level.
+func (c *conn) discardLeftovers() (err error) {
+	call, s := &c.call, c.call.statement
+	call.discards, err = c.leftovers.Before(s, c.moment(), c.view)
+	if err != nil || s.Queries || len(call.discards) == 0 {
+		return err
+	}
+	if c.pool.cfg.TransactionPooling && (s.Script || !s.Begins) {
+		c.wrap() // so that they reach the statement's own server connection
+	}
+	if c.link.Unbegun() {
+		c.link.QueueFirst(stepsOf(slices.Concat([]string{"BEGIN"}, call.discards, []string{"COMMIT"}))...)
+		call.discards = nil
+		return nil
+	}
+	err = c.discardNow()
+	c.link.Unsent = err != nil
 	return err
 }
 
-func (a *answer) Next() bool {
-	if a.reader != nil && a.reader.NextRow() {
-		return true
+func (c *conn) moment() leftover.Moment {
+	switch {
+	case c.link.Failed():
+		return leftover.FailedTx
+	case !c.link.Idle():
+		return leftover.InTx
+	case c.link.Unbegun():
+		return leftover.Unbegun
 	}
-	a.Close()
-	return false
+	return leftover.NoTx
 }
 
-func (a *answer) RawValues() [][]byte           { return a.reader.Values() }
-func (a *answer) Err() error                    { return a.err }
-func (a *answer) CommandTag() pgconn.CommandTag { return a.tag }
+// discardNow sends the call's discards by themselves.
+func (c *conn) discardNow() error {
+	discards := c.call.discards
+	c.call.discards = nil
+	return c.discard(c.call.ctx, discards)
+}
 
-func (a *answer) FieldDescriptions() []pgconn.FieldDescription {
-	if a.reader == nil {
+func (c *conn) discard(ctx context.Context, statements []string) error {
+	if len(statements) == 0 {
 		return nil
 	}
-	return a.reader.FieldDescriptions()
-}
-
-func (a *answer) Close() {
-	if a.reader != nil {
-		a.tag, a.err = a.reader.Close()
-	}
-	if a.batch != nil {
-		a.err = cmp.Or(a.err, a.batch.Close())
-	}
-	if a.reader, a.batch = nil, nil; a.err != nil && a.kept != nil && mayBeOutdated(a.err) {
-		a.conn.session.remove(a.key)
-	}
-	if a.traced {
-		a.traced = false
-		a.conn.pool.tracer.TraceQueryEnd(a.ctx, a.conn.pgx, pgx.TraceQueryEndData{CommandTag: a.tag, Err: a.err})
-	}
-}
-
-// mayBeOutdated reports whether a kept statement's failure could be due to its age. A broken constraint, a conflict and a
-// cancellation cannot.
-func mayBeOutdated(err error) bool {
-	code := dberrors.Code(err)
-	return code == "" || !slices.Contains([]string{"23", "25", "40", "55", "57", "P0"}, code[:min(len(code), 2)])
+	err := c.link.Pg.Exec(ctx, strings.Join(statements, ";")).Close()
+	c.leftovers.After(err)
+	return err
 }

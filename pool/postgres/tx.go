@@ -4,103 +4,189 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres/internal/link"
+	"github.com/dblease/dblease/pool/postgres/internal/view"
 )
 
-// Begin implements [pool.Conn].
-func (c *conn) Begin(ctx context.Context, depth int, opts sql.TxOptions) error {
-	if err := c.keepUp(ctx); err != nil {
+// Tx implements [pool.Conn].
+func (c *conn) Tx(ctx context.Context, r pool.TxRequest) pool.Outcome {
+	var class pool.Class
+	if r.Depth == 0 {
+		class = pool.Boundary
+	}
+	switch r.Op {
+	case pool.Begin:
+		return c.outcome(c.begin(ctx, r), 0)
+	case pool.Commit:
+		return c.outcome(c.commit(ctx, r.Depth), class)
+	}
+	err := c.rollback(r.Depth)
+	if r.Depth == 0 && !c.prepared { // with pgx's connection in its hands, the holder may have committed unseen
+		c.view.RolledBack()
+	}
+	return c.outcome(err, class)
+}
+
+// begin opens a level. The server hears of it with the next statement.
+func (c *conn) begin(ctx context.Context, r pool.TxRequest) error {
+	c.link.Unsent = false
+	if err := c.useSettings(r.Tenant.Settings); err != nil {
 		return err
 	}
-	level := []rider{{sql: "BEGIN", depth: depth}}
-	switch {
-	case depth > 0:
-		if level[0].sql = fmt.Sprint("SAVEPOINT dblease_", depth); opts.ReadOnly {
-			level = append(level, rider{sql: "SET TRANSACTION", depth: depth})
+	if err := c.queueLevel(ctx, r.Depth, beginSteps(r.Depth, r.Options)); err != nil {
+		return err
+	}
+	if r.Depth == 0 && r.Tenant.SetUp != nil {
+		return c.setUpTx(ctx, r.Tenant.SetUp)
+	}
+	return nil
+}
+
+func beginSteps(depth int, opts sql.TxOptions) []link.Step {
+	if depth > 0 {
+		steps := []link.Step{{SQL: fmt.Sprint("SAVEPOINT dblease_", depth), Depth: depth}}
+		if opts.ReadOnly {
+			steps = append(steps, link.Step{SQL: "SET TRANSACTION READ ONLY", Depth: depth})
 		}
-	case opts.Isolation == sql.LevelSnapshot:
-		level[0].sql += " ISOLATION LEVEL REPEATABLE READ"
-	case opts.Isolation != sql.LevelDefault:
-		level[0].sql += " ISOLATION LEVEL " + opts.Isolation.String()
+		return steps
+	}
+	begin := "BEGIN"
+	switch opts.Isolation {
+	case sql.LevelDefault:
+	case sql.LevelSnapshot:
+		begin += " ISOLATION LEVEL REPEATABLE READ"
+	default:
+		begin += " ISOLATION LEVEL " + opts.Isolation.String()
 	}
 	if opts.ReadOnly {
-		level[len(level)-1].sql += " READ ONLY"
+		begin += " READ ONLY"
 	}
-	if depth == 0 {
-		level = append(level, c.settings.local...)
+	return []link.Step{{SQL: begin}}
+}
+
+func (c *conn) queueLevel(ctx context.Context, depth int, steps []link.Step) error {
+	err := c.view.KeepUp(ctx)
+	if err == nil {
+		err = c.link.StartCall(ctx) // a dead connection shows now, while the transaction can still move to another
 	}
-	err := c.begin(ctx)                         // a dead connection shows now, while the transaction can still move to another
-	if err == nil && depth == 0 && c.prepares { // it begins at once, and so before discardLeftovers has seen its first statement
-		c.leftovers = leftovers{}
-		c.discardAll()
-		err = c.discardNow(ctx)
+	if err == nil && depth == 0 && c.prepared { // it will begin before its first statement is known
+		err = c.discard(ctx, c.leftovers.BeforeTx())
 	}
-	if before := c.pending; err == nil {
+	if err == nil {
+		c.link.Queue(steps...)
+		if depth == 0 {
+			c.link.Queue(c.view.Settings().Local...)
+		}
 		// After Raw the user may talk to the server directly, and a failed transaction must refuse a savepoint at once.
-		if c.pending = append(before, level...); c.prepares || c.pgx.PgConn().TxStatus() == 'E' {
-			if err = c.flush(ctx); len(c.pending) > 0 {
-				c.pending = before
-			}
+		if c.prepared || c.link.Failed() {
+			err = c.link.Flush(ctx)
+		}
+		if err != nil {
+			c.link.Unqueue(depth)
 		}
 	}
-	c.unsent = err != nil // an empty transaction leaves no trace
+	c.link.Unsent = err != nil // an empty transaction leaves no trace
 	return c.translate(ctx, err, commitsNothing)
 }
 
-// Commit implements [pool.Conn].
-func (c *conn) Commit(ctx context.Context, depth int) error {
-	if c.unqueue(depth) {
+// setUpTx applies a tenant's setup to a transaction that has just begun. If that fails, it rolls back.
+func (c *conn) setUpTx(ctx context.Context, setUp func(context.Context) error) error {
+	applied := false
+	defer func() { // also when the setup panics
+		if !applied {
+			_ = c.rollback(0) // the setup's failure matters more
+		}
+	}()
+	err := setUp(ctx)
+	applied = err == nil
+	return err
+}
+
+// queueWrapper begins a transaction around one call. If the call starts with a BEGIN of its own, the wrapper starts with that same
+// statement, since its options can no longer be set once anything has taken a snapshot.
+func (c *conn) queueWrapper(s *view.Statement) {
+	begin := "BEGIN"
+	if s.Begins && classify.Text(sqltext.Postgres, s.First).Begins {
+		begin = s.First
+	}
+	c.link.Queue(link.Step{SQL: begin})
+	c.link.Queue(c.view.Settings().Local...)
+}
+
+// wrapInSetUp begins a transaction around one call, and applies its tenant's setup. That may change what the call's names mean, so
+// it returns the statement as judged anew.
+func (c *conn) wrapInSetUp(ctx context.Context, s *view.Statement, r *pool.Request) (*view.Statement, error) {
+	c.queueWrapper(s)
+	err := c.setUpTx(ctx, func(ctx context.Context) (err error) {
+		if err := r.SetUp(ctx); err != nil {
+			return err
+		}
+		s, err = c.judge(ctx, r)
+		return err
+	})
+	return s, err
+}
+
+func (c *conn) commit(ctx context.Context, depth int) error {
+	if c.link.Unqueue(depth) {
 		return nil
 	}
 	if depth > 0 {
-		_, err := c.control(ctx, fmt.Sprint("RELEASE dblease_", depth))
+		_, err := c.sendBoundary(ctx, fmt.Sprint("RELEASE dblease_", depth))
 		return c.translate(ctx, err, commitsNothing)
 	}
-	tag, err := c.control(ctx, "COMMIT")
+	tag, err := c.sendBoundary(ctx, "COMMIT")
 	if err == nil && tag.String() == "ROLLBACK" {
 		return pgx.ErrTxCommitRollback
 	}
-	if err = c.translate(ctx, err, commitsAtEnd); c.inTx() {
-		_ = c.Rollback(0) // the COMMIT was not sent, or was cancelled
+	err = c.translate(ctx, err, commitsAtEnd)
+	if c.link.InTx() {
+		_ = c.rollback(0) // the COMMIT was not sent, or was cancelled
 	}
 	return err
 }
 
-// Rollback implements [pool.Conn]. If it fails it closes the connection, which makes the server roll back.
-func (c *conn) Rollback(depth int) error {
-	if c.unqueue(depth) {
+// rollback closes the connection if it fails, which makes the server roll back. So at depth 0 it returns no error.
+func (c *conn) rollback(depth int) error {
+	if c.link.Unqueue(depth) {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), c.pool.patience())
+	ctx, cancel := c.pool.ownContext()
 	defer cancel()
 	query := "ROLLBACK"
 	if depth > 0 {
 		query = fmt.Sprintf("ROLLBACK TO dblease_%d; RELEASE dblease_%[1]d", depth)
 	}
-	unsent := c.unsent // it describes the call that failed, which must not look safe to repeat because this one is
-	_, err := c.control(ctx, query)
-	c.unsent = unsent
-	if err != nil {
-		_ = c.pgx.Close(ctx)
-	}
-	if depth == 0 {
-		c.abandoned = err != nil
+	unsent := c.link.Unsent // it describes the call that failed, which must not look safe to repeat because this one is
+	_, err := c.sendBoundary(ctx, query)
+	c.link.Unsent = unsent
+	if err == nil {
 		return nil
 	}
+	c.noteSilence(err)
+	if depth == 0 {
+		c.link.Drop()
+		return nil
+	}
+	_ = c.pgx.Close(ctx)
 	return err
 }
 
-// control sends a transaction boundary.
-func (c *conn) control(ctx context.Context, query string) (pgconn.CommandTag, error) {
-	c.pending = nil // only levels inside the one that ends, or its own settings
-	if err := c.begin(ctx); err != nil {
+// sendBoundary ends a level.
+func (c *conn) sendBoundary(ctx context.Context, query string) (pgconn.CommandTag, error) {
+	c.link.Sent(nil) // only levels inside this one can be pending, or its own settings
+	if err := c.link.StartCall(ctx); err != nil {
 		return pgconn.CommandTag{}, err
 	}
 	tag, err := c.pgx.Exec(ctx, query)
-	c.session.lastUsed = time.Now()
-	c.crossBoundary()
+	c.link.Answered()
+	c.view.CrossBoundary()
 	return tag, err
 }

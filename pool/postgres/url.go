@@ -69,7 +69,7 @@ func parseURL(given pool.Config) (*pgxpool.Config, pool.Config, error) {
 		return nil, cfg, errors.New("dblease: Config.OnConnect cannot work with TransactionPooling, where " +
 			"connections are shared; use ALTER ROLE … SET, or WithSettings")
 	}
-	given.Shards = 1 // pgxpool's own lock comes next, so more would gain nothing
+	given.Shards = 1 // so that a quiet pool keeps to its warmest connection
 	cfg, err = given.Resolve()
 	return config, cfg, err
 }

@@ -25,12 +25,7 @@ func (c *conn) queryCompiled(ctx context.Context, s *statement, args []driver.Na
 		s.bounded = false
 	}
 	if s.runs++; s.runs == explainAfter && s.Class&^pool.Volatile == 0 {
-		c.examine(s, args)
-		s.bounded = s.loopFree && c.pool.walPath != "" // in other modes a reader can wait for a lock
+		s.bounded = loopFree(c.explain(s, args)) && c.pool.walPath != "" // in other modes a reader can wait for a lock
 	}
-	rows, err := s.compiled.QueryContext(ctx, args)
-	if c.recompiled {
-		s.runs, s.bounded = 0, false
-	}
-	return rows, err
+	return s.compiled.QueryContext(ctx, args)
 }

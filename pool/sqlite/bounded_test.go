@@ -28,7 +28,8 @@ func TestOnlyLoopFreeStatementsGoUnwatched(t *testing.T) {
 		for range 3 * explainAfter {
 			require.NoError(t, db.GetContext(t.Context(), new(int), query, 1))
 		}
-		require.Equal(t, want, p.conns[0].last.bounded, query)
+		s, _ := p.conns[0].kept.Get(query)
+		require.Equal(t, want, s.bounded, query)
 	}
 	db.MustExec(`DROP VIEW v;
 		CREATE VIEW v AS WITH RECURSIVE s(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM s) SELECT count(*) AS id FROM s`)

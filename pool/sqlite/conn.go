@@ -14,8 +14,8 @@ import (
 
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/writelock"
 	"github.com/dblease/dblease/pool"
-	"github.com/dblease/dblease/shard"
 )
 
 // SQLite's primary result codes.
@@ -33,40 +33,81 @@ const (
 type conn struct {
 	pool *Pool
 	slot int
-	item *shard.Item[*conn]
 
 	native   nativeConn
 	kept     *simplelru.LRU[string, *statement]
-	last     *statement
 	listener *statement // to which the authorizer reports, if any
-	sight
+	schemaView
 	rows        rows
 	busyTimeout time.Duration
 	others      bool // it has a temporary or attached database
 	durability
 	inherited inheritance
 
-	place    *place // that the next lock uses, unless it has been left
+	offered  *writelock.Place // that the current call has brought, for lock to use
 	inTx     bool
-	lost     bool                  // the engine rolled back, and the caller has not yet ended the transaction
-	readOnly int                   // 1 + the depth of the outermost read-only level, or 0
-	writing  *shard.Item[struct{}] // the right to write
+	lost     bool             // the engine rolled back, and the caller has not yet ended the transaction
+	readOnly int              // 1 + the depth of the outermost read-only level, or 0
+	writing  *writelock.Place // nil unless it has the write lock
 
 	// About the current or last statement.
-	status                pool.Status
-	inEngine              bool   // still set afterwards only if a user's function panicked
-	committed, rolledBack bool   // set by SQLite's hooks
-	recompiled            bool   // set by the authorizer
-	boundaries            int    // how many of its boundaries the authorizer has heard
-	ignoredMode           string // the database whose journal mode the authorizer has kept from changing
-	frozen                bool   // the authorizer must refuse
+	class                 pool.Class // as running it has shown
+	undone, stalled       bool       // for its [pool.Outcome]
+	inEngine              bool       // still set afterwards only if a user's function panicked
+	committed, rolledBack bool       // set by SQLite's hooks
+	recompiled            bool       // set by the authorizer
+	boundaries            int        // how many of its boundaries the authorizer has heard
+	ignoredMode           string     // the database whose journal mode the authorizer has kept from changing
+	frozen                bool       // the authorizer must refuse
 	queued                time.Time
 	shortened, queryOnly  bool // settings to take back afterwards
 }
 
-// Exec implements [pool.Conn].
-func (c *conn) Exec(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
-	s, last, args, err := c.start(ctx, query, args)
+// Run implements [pool.Conn].
+func (c *conn) Run(ctx context.Context, prepared pool.Statement, r *pool.Request) (pool.Rows, pool.Outcome) {
+	c.startCall(r.Place)
+	s := prepared.Own.(*statement)
+	switch r.Form {
+	case pool.Check:
+		return nil, c.outcome(c.check(ctx, s))
+	case pool.Raw:
+		return nil, c.outcome(c.raw(ctx, s, r.Fn))
+	case pool.Exec:
+		result, err := c.execText(ctx, s, r.Args)
+		out := c.outcome(err)
+		out.Result = result
+		return nil, out
+	}
+	if err := c.query(ctx, s, r); err != nil {
+		return nil, c.outcome(err)
+	}
+	return &c.rows, pool.Outcome{InTx: c.inTx, Class: s.Class, Suspect: s.suspect}
+}
+
+func (c *conn) startCall(place *writelock.Place) {
+	c.offered = place
+	c.class = 0
+	c.undone = false
+	c.stalled = false
+}
+
+// outcome describes the call that has just ended.
+func (c *conn) outcome(err error) pool.Outcome {
+	out := pool.Outcome{
+		Err: err, InTx: c.inTx, Broken: c.native == nil || c.inEngine,
+		Class: c.class, Undone: c.undone, Stalled: c.stalled,
+	}
+	if c.listener != nil {
+		out.Suspect = c.listener.suspect
+	}
+	if !c.inTx || c.class.Has(pool.Boundary) {
+		out.Changed = c.changes.Take(c.pool.schema, c.inTx)
+	}
+	return out
+}
+
+func (c *conn) execText(ctx context.Context, s *statement, args []driver.NamedValue) (driver.Result, error) {
+	last, args, err := c.start(ctx, s, args)
 	if err != nil {
 		return nil, err
 	}
@@ -99,11 +140,11 @@ func (c *conn) exec(ctx context.Context, s *statement, args []driver.NamedValue)
 	return result, err
 }
 
-// Query implements [pool.Conn].
-func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue) (pool.Rows, error) {
-	s, last, args, err := c.start(ctx, query, args)
+// query opens the connection's rows.
+func (c *conn) query(ctx context.Context, s *statement, r *pool.Request) error {
+	last, args, err := c.start(ctx, s, r.Args)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	var native driver.Rows
 	c.inEngine = true
@@ -117,25 +158,24 @@ func (c *conn) Query(ctx context.Context, query string, args []driver.NamedValue
 		_ = native.Close()
 		native, err = c.native.QueryContext(ctx, "PRAGMA "+c.ignoredMode+".journal_mode", nil)
 	}
-	if c.noteRun(last); err != nil {
-		return nil, c.finish(&s.Verdict, err)
+	c.noteRun(last)
+	if err != nil {
+		return c.finish(&s.Verdict, err)
 	}
-	c.rows = rows{conn: c, ctx: ctx, statement: s, args: args, native: native.(nativeRows)}
+	c.rows = rows{conn: c, ctx: ctx, statement: s, args: args, native: native.(nativeRows), keep: r.Keep}
 	c.rows.describe()
 	c.inherited.noteChange(&s.Verdict)
 	if err := c.awaitSeen(ctx, s); err != nil {
-		return nil, c.rows.end(err)
+		err = c.rows.end(err)
+		c.rows = rows{}
+		return err
 	}
-	return &c.rows, nil
+	return nil
 }
 
-// Raw implements [pool.Conn]. The native connection is modernc's driver.Conn.
-func (c *conn) Raw(ctx context.Context, fn func(native any) error) error {
-	c.keepUp()
-	c.status, c.listener = pool.Status{Blocker: -1}, nil
-	anything := &statement{Verdict: classify.Verdict{
-		Class: pool.Write | pool.State | pool.Boundary, Script: true, Opaque: true, Pragmas: []string{"journal_mode"},
-	}}
+// raw passes modernc's driver.Conn to fn.
+func (c *conn) raw(ctx context.Context, anything *statement, fn func(native any) error) error {
+	c.listener = nil
 	if err := c.guard(&anything.Verdict); err != nil {
 		return err
 	}
@@ -170,26 +210,26 @@ func (c *conn) prepareRaw(ctx context.Context, anything *statement) error {
 	return nil
 }
 
-// Rewrite implements [pool.Conn]. No argument replaces a statement here.
-func (c *conn) Rewrite(context.Context, string, []driver.NamedValue) (*pool.Rewritten, error) {
-	return nil, nil
+// Abandon implements [pool.Conn]. A panic inside the engine has left the connection broken, and a script may have committed a part.
+// Any other panic has left nothing.
+func (c *conn) Abandon() pool.Outcome {
+	out := c.outcome(nil)
+	if c.inEngine && (c.writing != nil || c.others) {
+		out.Changed = pool.AllTables()
+	}
+	return out
 }
 
-// Abandon implements [pool.Conn]. A panic inside the engine has left the connection broken, and any other has left nothing.
-func (c *conn) Abandon() {}
-
 // start gets the connection ready for a text, and runs any leading statements of a script that must go one at a time.
-// It returns the whole, and the part that is left to run with its arguments. If it succeeds, finish must follow.
-func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue,
-) (s, last *statement, lastArgs []driver.NamedValue, err error) {
-	if s, err = c.statement(ctx, query); err == nil {
-		err = c.guard(&s.Verdict)
+// It returns the part that is left to run, with its arguments. If it succeeds, finish must follow.
+func (c *conn) start(ctx context.Context, s *statement, args []driver.NamedValue,
+) (last *statement, lastArgs []driver.NamedValue, err error) {
+	c.listener = s
+	if err := c.guard(&s.Verdict); err != nil {
+		return nil, nil, err
 	}
-	if err == nil {
-		err = c.hideCounts(s)
-	}
-	if err != nil {
-		return nil, nil, nil, err
+	if err := c.hideCounts(s); err != nil {
+		return nil, nil, err
 	}
 	c.bind(s, args)
 	if s.Schema {
@@ -200,12 +240,12 @@ func (c *conn) start(ctx context.Context, query string, args []driver.NamedValue
 		if err = c.clearWay(ctx, s, args); err == nil {
 			c.watchInsert(s)
 		}
-		return s, s, args, err
+		return s, args, err
 	}
 	if last, args, err = c.lead(ctx, s, args); err != nil {
 		err = c.finish(&s.Verdict, err)
 	}
-	return s, last, args, err
+	return last, args, err
 }
 
 // guard refuses a text that cannot mean here what its author meant.
@@ -242,8 +282,11 @@ func (c *conn) clearWay(ctx context.Context, s *statement, args []driver.NamedVa
 // noteRun follows the engine's run of s. A statement that ran without the write lock was judged by an earlier program,
 // and if SQLite has compiled another, that one may have written to the main file.
 func (c *conn) noteRun(s *statement) {
-	if c.recompiled && s.Class.Has(pool.Write) {
-		s.reach = reachUnknown
+	if !c.recompiled {
+		return
+	}
+	s.plan = plan{}
+	if s.Class.Has(pool.Write) {
 		c.owe()
 	}
 }
@@ -257,7 +300,8 @@ func (c *conn) noteState() error {
 
 // finish works out what became of a statement and of its transaction, and returns the error for the caller.
 func (c *conn) finish(v *classify.Verdict, err error) error {
-	if c.status.Seen = v.Class; v.Class.Has(pool.Write | pool.Doubt | pool.State) {
+	c.class = v.Class
+	if v.Class.Has(pool.Write | pool.Doubt | pool.State) {
 		c.follow(v)
 	}
 	if v.Class&^pool.Volatile == 0 && err == nil {
@@ -315,7 +359,8 @@ func (c *conn) translate(err error) error {
 	if !c.queued.IsZero() {
 		waited = time.Since(c.queued)
 	}
-	return c.pool.gate.Busy(waited, err)
+	c.pool.busy.Add(1)
+	return &dberrors.Busy{Waited: waited, Err: err}
 }
 
 func primaryCode(err error) int {
@@ -325,24 +370,14 @@ func primaryCode(err error) int {
 	return 0
 }
 
-// Status implements [pool.Conn].
-func (c *conn) Status() pool.Status {
-	status := c.status
-	status.Slot, status.InTx, status.Broken = c.slot, c.inTx, c.native == nil || c.inEngine
-	return status
-}
-
 // Release implements [pool.Conn].
 func (c *conn) Release(dirty bool) {
-	if c.inEngine || c.inTx && c.Rollback(0) != nil || dirty {
+	if c.inEngine || c.inTx && c.rollback(0) != nil || dirty {
 		c.close() // the slot's next holder opens another
 	}
 	c.changes.Settle(c.pool.schema, false)
-	c.place = nil
+	c.changes.Forget()
 	c.inherited.stale = c.inherited.left
-	c.changes.Take(c.pool.schema, false)
-	if c.last != nil && c.last.compiled == nil {
-		c.last, c.listener = nil, nil // it may be a long script
-	}
-	c.pool.gate.Put(c.item)
+	c.offered = nil
+	c.listener = nil // it may be a long script
 }

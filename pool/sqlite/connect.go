@@ -32,13 +32,21 @@ type nativeConn interface {
 }
 
 // Reset implements [pool.Conn]. SQLite has no call that resets a connection, so this opens a new one.
-func (c *conn) Reset(ctx context.Context) error {
+func (c *conn) Reset(ctx context.Context) pool.Outcome { return c.outcome(c.reopen(ctx)) }
+
+func (c *conn) reopen(ctx context.Context) error {
 	c.close()
+	opened := false
+	defer func() { // also when a connection hook panics
+		if !opened {
+			c.close()
+		}
+	}()
 	err := c.open(ctx)
 	if err == nil {
+		opened = true
 		return nil
 	}
-	c.close()
 	switch primaryCode(err) {
 	case codeError, codeReadOnly, codeCorrupt, codeConstraint, codeNotDatabase: // the same on every retry
 		return fmt.Errorf("dblease: cannot set up a connection: %w", err)
@@ -144,7 +152,7 @@ func (c *conn) close() {
 	c.unlock()
 	c.changes.Settle(c.pool.schema, false)
 	c.pool.open.Add(-1)
-	*c = conn{pool: c.pool, slot: c.slot, item: c.item, sight: sight{changes: c.changes}}
+	*c = conn{pool: c.pool, slot: c.slot, schemaView: schemaView{changes: c.changes}}
 }
 
 // checkPragmaNames catches a misspelt pragma in the URL, which SQLite would ignore.

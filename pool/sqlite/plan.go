@@ -3,19 +3,16 @@ package sqlite
 import (
 	"database/sql/driver"
 	"slices"
-	"strings"
-
-	"github.com/dblease/dblease/internal/sqltext"
 )
 
 // This file reads the programs into which SQLite compiles statements.
 
 // plan is what a statement's program shows.
 type plan struct {
-	examined bool
-	loopFree bool // no instruction can repeat
+	runs     int  // since it was compiled
+	examined bool // steady has been worked out
 	steady   bool // after a row, the next one or the end comes at once
-	bounded  bool // it is loop-free, and can wait for no lock
+	bounded  bool // no instruction can repeat, and it can wait for no lock
 	reach    reach
 }
 
@@ -70,30 +67,6 @@ func locksMain(i instruction) bool {
 	return i.op == "SqlExec"
 }
 
-// examineOrGuess spares code that puts its values in the text an EXPLAIN for each. A statement is taken to be as steady as
-// the last one that differed only in those.
-func (c *conn) examineOrGuess(s *statement, args []driver.NamedValue) {
-	form := sqltext.SQLite.Mask(s.query)
-	if form == c.lastForm.text {
-		s.examined, s.steady = true, c.lastForm.steady
-		return
-	}
-	if c.examine(s, args); !strings.HasSuffix(form, "…") && !strings.Contains(sqltext.FoldASCII(form), "limit") {
-		c.lastForm = lastForm{form, s.steady}
-	}
-}
-
-type lastForm struct {
-	text   string
-	steady bool
-}
-
-// examine finds out how a read runs.
-func (c *conn) examine(s *statement, args []driver.NamedValue) {
-	program := c.explain(s, args)
-	s.examined, s.loopFree, s.steady = true, loopFree(program), steady(program)
-}
-
 func loopFree(program []instruction) bool {
 	for at, i := range program {
 		switch i.op {
@@ -110,43 +83,4 @@ func loopFree(program []instruction) bool {
 		}
 	}
 	return len(program) > 0
-}
-
-// steady reports whether the program does no search between a row and the next row or the end. That holds for a lookup
-// by a unique key, an aggregate, LIMIT 1, sorted output, and a scan that skips no row.
-func steady(program []instruction) bool {
-	for at, i := range program {
-		if i.op != "ResultRow" {
-			continue
-		}
-		from := at + 1
-		if next := program[from]; next.op == "DecrJumpZero" && slices.Contains(program, instruction{"Integer", 1, next.p1, 0}) {
-			from = next.p2
-		}
-		for ; from < len(program) && program[from].op != "Halt"; from++ {
-			switch later := program[from]; later.op {
-			case "Next", "Prev", "SorterNext":
-				if later.p2 > at || !onlyCopies(program[later.p2:at], from) {
-					return false
-				}
-			case "VNext", "Yield", "Gosub", "Return", "Rewind", "Last", "VFilter", "Count":
-				return false
-			}
-		}
-	}
-	return len(program) > 0
-}
-
-// onlyCopies reports whether the body of the loop that ends at the given address yields every row that it visits.
-func onlyCopies(body []instruction, end int) bool {
-	return !slices.ContainsFunc(body, func(i instruction) bool {
-		switch i.op {
-		case "Column", "Rowid", "IdxRowid", "DeferredSeek", "SorterData", "Copy", "SCopy", "RealAffinity", "Null", "Integer",
-			"String8", "Variable", "Noop":
-			return false
-		case "IdxGT", "IdxGE", "IdxLT", "IdxLE", "Gt", "Ge", "Lt", "Le":
-			return i.p2 <= end // otherwise it is the end of the range
-		}
-		return true
-	})
 }

@@ -20,11 +20,11 @@ import (
 	"modernc.org/sqlite"
 
 	"github.com/dblease/dblease/internal/dburl"
-	"github.com/dblease/dblease/internal/gate"
+	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/internal/schema"
 	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/internal/writelock"
 	"github.com/dblease/dblease/pool"
-	"github.com/dblease/dblease/shard"
 )
 
 // Pool is a pool of connections to one SQLite database. Goroutines may share it.
@@ -36,32 +36,28 @@ type Pool struct {
 	connector  driver.Connector
 	functions  map[string]pool.Class
 	conns      []*conn
-	gate       *gate.Gate[*conn]
-	writers    *shard.List[struct{}] // its one item is the right to write
-	walPath    string                // "" unless the database is in WAL mode
+	slots      *lender.Lender
+	writeLock  *writelock.Lock
+	walPath    string // "" unless the database is in WAL mode
 	sync       *walSync
 	watchesWAL bool // the system lets the pool hold the -wal file open
 	sharesSync bool // it does, and the user has not chosen a synchronous level
 	opened     bool // the first connection has been set up
 	times      timeForms
 
-	schema  *schema.Watch[cookie]
-	open    atomic.Int32
-	writer  atomic.Int32 // the slot that has the right to write, or -1
-	waiting waitingWriters
+	schema *schema.Watch[cookie]
+	open   atomic.Int32  // counts the connections
+	busy   atomic.Uint64 // counts the times that SQLite has refused a lock
 
 	keysRefused atomic.Bool // the last PRAGMA foreign_keys asked for OFF, and did not run
 
-	// Guarded by the right to write.
+	// Guarded by the write lock.
 	walTrim int64     // the WAL size at which to trim it
 	walSeen time.Time // when its size was last read
 }
 
-// Option adjusts a pool. None is needed yet.
-type Option func(*Pool)
-
 // Open opens the database that cfg.URL names, and creates the file if there is none.
-func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
+func Open(ctx context.Context, cfg pool.Config) (*Pool, error) {
 	cfg, err := cfg.Resolve()
 	if err != nil {
 		return nil, err
@@ -84,15 +80,13 @@ func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 	p.sync = newWALSync(flushData)
 	p.watchesWAL = canShareSync && t.path != "" && !t.readOnly() && !t.params.Has("vfs")
 	p.sharesSync = p.watchesWAL && !p.configures("synchronous")
-	p.writer.Store(-1)
-	p.writers = shard.New([]struct{}{{}}, 1, cfg.BusyTimeout)
+	p.writeLock = writelock.New(cfg.BusyTimeout)
 	for slot := range cfg.Size {
 		p.conns = append(p.conns, &conn{pool: p, slot: slot})
 	}
-	p.gate = gate.New(p.conns, cfg)
-	for _, opt := range opts {
-		opt(p)
-	}
+	p.slots = lender.New(lender.Config{
+		Size: cfg.Size, Shards: cfg.Shards, Timeout: cfg.Timeout, ReclaimIdle: cfg.ReclaimIdle, Epoch: time.Now(),
+	})
 	if err := p.openFirst(ctx); err != nil {
 		p.finish()
 		return nil, fmt.Errorf("dblease: DATABASE_URL: cannot open %q: %w", dburl.Redact(t.path), err)
@@ -146,37 +140,23 @@ func (p *Pool) openFirst(ctx context.Context) (err error) {
 	return err
 }
 
-// Acquire implements [pool.Pool].
-func (p *Pool) Acquire(ctx context.Context) (pool.Conn, error) {
-	item, err := p.gate.Wait(ctx)
-	if err != nil {
+// Slots implements [pool.Pool].
+func (p *Pool) Slots() *lender.Lender { return p.slots }
+
+// WriteLock implements [pool.Pool].
+func (p *Pool) WriteLock() *writelock.Lock { return p.writeLock }
+
+// WatchReplicas implements [pool.Pool]. SQLite has none.
+func (p *Pool) WatchReplicas(func() uint64, func(replica, problem string)) []pool.Replica { return nil }
+
+// Connect implements [pool.Pool].
+func (p *Pool) Connect(ctx context.Context, slot int, _ time.Duration) (pool.Conn, error) {
+	c := p.conns[slot]
+	if c.native != nil {
+		return c, nil
+	}
+	if err := c.reopen(ctx); err != nil {
 		return nil, err
-	}
-	return p.connect(ctx, item)
-}
-
-// TryAcquire implements [pool.Pool].
-func (p *Pool) TryAcquire(ctx context.Context) (pool.Conn, error) {
-	if item := p.gate.TryGet(); item != nil {
-		return p.connect(ctx, item)
-	}
-	return nil, nil
-}
-
-func (p *Pool) connect(ctx context.Context, item *shard.Item[*conn]) (pool.Conn, error) {
-	c := item.Value
-	c.item = item
-	if c.native == nil {
-		opened := false
-		defer func() { // also when a connection hook panics
-			if !opened {
-				c.Release(true)
-			}
-		}()
-		if err := c.Reset(ctx); err != nil {
-			return nil, err
-		}
-		opened = true
 	}
 	return c, nil
 }
@@ -193,13 +173,15 @@ func (p *Pool) Info() pool.Info {
 
 // Stats implements [pool.Pool].
 func (p *Pool) Stats() pool.Stats {
-	stats := p.gate.Stats(int(p.open.Load()))
-	stats.WriteWaitTime = p.writers.Stats().WaitTime
+	stats, writers := pool.StatsOf(p.slots), p.writeLock.Stats()
+	stats.Open = int(p.open.Load())
+	stats.Busy = p.busy.Load() + writers.Timeouts
+	stats.WriteWaitTime = writers.WaitTime
 	return stats
 }
 
 // Close implements [pool.Pool]. It checkpoints the WAL, and removes a temporary database.
-func (p *Pool) Close(ctx context.Context) error { return p.gate.Close(ctx, p.finish) }
+func (p *Pool) Close(ctx context.Context) error { return p.slots.Close(ctx, p.finish) }
 
 func (p *Pool) finish() {
 	for _, c := range p.conns {
@@ -208,7 +190,6 @@ func (p *Pool) finish() {
 		}
 		c.close()
 	}
-	p.writers.Close()
 	p.sync.close()
 	if p.tempDir != "" {
 		_ = os.RemoveAll(p.tempDir) // the system clears its temporary folder in the end

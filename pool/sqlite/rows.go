@@ -1,6 +1,7 @@
 package sqlite
 
 import (
+	"cmp"
 	"context"
 	"database/sql/driver"
 	"io"
@@ -21,8 +22,9 @@ type rows struct {
 	conn      *conn
 	ctx       context.Context
 	statement *statement
-	args      []driver.NamedValue // valid only during the call that ran the statement
+	args      []driver.NamedValue // valid only until the second row is read
 	native    nativeRows
+	keep      bool // the caller would like to cache the result
 	read      int
 	err       error // what Next failed with, as the caller saw it
 }
@@ -77,32 +79,44 @@ func (r *rows) Next(dest []driver.Value) error {
 	return err
 }
 
-// Ready implements [pool.LazyRows].
-func (r *rows) Ready(examine bool) bool {
+// Pace implements [pool.Rows].
+func (r *rows) Pace() pool.Pace {
 	s := r.statement
 	switch {
-	case r.read == 0, s.Class.Has(pool.Write | pool.State | pool.Boundary):
-		return true
+	case r.read == 0: // modernc has made the first row already
+		return pool.AtOnce
+	case s.Class.Has(pool.Write | pool.State | pool.Boundary): // its outcome must be known before its rows are handed out
+		return pool.AtOnce
 	case s.Script, r.read > 1 && r.read&(r.read-1) == 0: // never more than twice the rows that were asked for
-		return false
-	case examine && !s.examined && s.compiled != nil:
-		r.conn.examineOrGuess(s, r.args)
+		return pool.OnDemand
+	case r.keep && r.read == 1 && !s.examined && s.compiled != nil: // only a result that may be cached is worth an EXPLAIN
+		s.examined = true
+		s.steady = steady(r.conn.explain(s, r.args))
 	}
-	return s.steady
+	if s.steady {
+		return pool.AtOnce
+	}
+	return pool.OnDemand
 }
 
-func (r *rows) Close(bool) error {
-	if r.err != nil {
-		return nil
+// Close implements [pool.Rows].
+func (r *rows) Close(bool) pool.Outcome {
+	c, s := r.conn, r.statement
+	var err error
+	if r.err == nil {
+		err = r.end(nil)
 	}
-	return r.end(nil)
+	out := c.outcome(err)
+	if r.keep && s.Class == 0 && !out.Broken && !out.InTx {
+		out.Reach = c.reachOf(s)
+	}
+	*r = rows{}
+	return out
 }
 
 // end resets the statement, which is when a write with RETURNING commits.
 func (r *rows) end(err error) error {
-	if closeErr := r.native.Close(); err == nil {
-		err = closeErr
-	}
-	r.native, r.ctx, r.args = nil, nil, nil
+	err = cmp.Or(err, r.native.Close())
+	r.native = nil
 	return r.conn.finish(&r.statement.Verdict, err)
 }

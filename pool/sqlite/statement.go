@@ -3,6 +3,7 @@ package sqlite
 import (
 	"context"
 	"database/sql/driver"
+	"errors"
 	"time"
 
 	"github.com/dblease/dblease/internal/classify"
@@ -15,13 +16,14 @@ const (
 	keptLength     = 16 << 10 // a longer statement is compiled anew each time
 )
 
+var errNoSettings = errors.New("dblease: this context has settings from WithSettings, which only PostgreSQL supports")
+
 // statement is a text with its verdict and, if it is kept, its compiled form. It belongs to one connection.
 type statement struct {
 	classify.Verdict
 	query    string
 	compiled compiledStmt
 	columns  *pool.Columns // of its last result
-	runs     int           // since it was compiled
 	plan
 	heard
 }
@@ -40,53 +42,60 @@ func (s *statement) close() {
 	s.compiled = nil
 }
 
-// Classify implements [pool.Conn].
-func (c *conn) Classify(ctx context.Context, query string) (pool.Class, error) {
+// OfBackend implements [pool.Opaque].
+func (*statement) OfBackend() {}
+
+// Prepare implements [pool.Conn].
+func (c *conn) Prepare(ctx context.Context, r *pool.Request) (pool.Statement, pool.Outcome) {
+	c.startCall(nil)
+	if r.Settings != "" {
+		return pool.Statement{}, c.outcome(errNoSettings)
+	}
 	c.keepUp()
-	s, err := c.statement(ctx, query)
-	if s.KeysOff {
+	s, err := c.statement(ctx, r)
+	if s.KeysOff && r.Form != pool.Check {
 		c.pool.keysRefused.Store(true) // until guardKeys lets it through
 	}
-	return s.Class, err
+	// For any other write, only its program can tell, and that is rare.
+	queues := s.Class.Has(pool.Write) && s.Data && !c.others && r.Form != pool.Check
+	return pool.Statement{Class: s.Class, Queues: queues, Own: s}, c.outcome(err)
 }
 
-// Check implements [pool.Conn]. Of a script it checks the first statement, on which the rest may depend.
-func (c *conn) Check(ctx context.Context, query string) error {
-	c.keepUp()
-	s, err := c.statement(ctx, query)
-	if err != nil || s.compiled != nil || s.Pragma {
-		return err
+// statement finds or makes the statement for a request. It returns one even with an error.
+func (c *conn) statement(ctx context.Context, r *pool.Request) (*statement, error) {
+	if r.Form == pool.Raw {
+		return &statement{Verdict: classify.Verdict{
+			Class: pool.Write | pool.State | pool.Boundary, Script: true, Opaque: true, Pragmas: []string{"journal_mode"},
+		}}, nil
 	}
+	if s, ok := c.kept.Get(r.SQL); ok {
+		return s, nil
+	}
+	s := &statement{query: r.SQL, Verdict: classify.Text(sqltext.SQLite, r.SQL)}
+	if !s.Data || s.Script || len(r.SQL) > keptLength {
+		return s, nil
+	}
+	c.listener = s
+	compiled, err := c.native.PrepareContext(ctx, s.First) // with a semicolon, modernc would take even a newline for a script
+	if err != nil {
+		return s, c.translate(err)
+	}
+	s.compiled = compiled.(compiledStmt)
+	c.kept.Add(r.SQL, s)
+	return s, nil
+}
+
+// check compiles a text. Of a script it checks the first statement, on which the rest may depend.
+func (c *conn) check(ctx context.Context, s *statement) error {
+	if s.compiled != nil || s.Pragma {
+		return nil
+	}
+	c.listener = s
 	compiled, err := c.native.PrepareContext(ctx, s.First)
 	if err != nil {
 		return c.translate(err)
 	}
 	return compiled.Close()
-}
-
-// statement finds or makes the statement for a text. It returns one even with an error.
-func (c *conn) statement(ctx context.Context, query string) (*statement, error) {
-	c.status = pool.Status{Blocker: -1}
-	if c.last != nil && c.last.query == query {
-		c.listener = c.last
-		return c.last, nil
-	}
-	s, ok := c.kept.Get(query)
-	if !ok {
-		s = &statement{query: query, Verdict: classify.Text(sqltext.SQLite, query)}
-		if s.Data && !s.Script && len(query) <= keptLength {
-			// First has no semicolon, after which modernc would take even a newline for a script.
-			c.listener = s
-			compiled, err := c.native.PrepareContext(ctx, s.First)
-			if err != nil {
-				return s, c.translate(err)
-			}
-			s.compiled = compiled.(compiledStmt)
-			c.kept.Add(query, s)
-		}
-	}
-	c.last, c.listener = s, s
-	return s, nil
 }
 
 // bind turns the arguments into what modernc accepts.

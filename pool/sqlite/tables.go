@@ -22,13 +22,12 @@ import (
 // cookie is SQLite's count of schema changes, plus one, as it was first seen under a version.
 type cookie struct{ atomic.Int64 }
 
-// sight is what a connection knows of the schema.
-type sight struct {
+// schemaView is what a connection knows of the schema.
+type schemaView struct {
 	version    *schema.Version[cookie]
 	tables     map[tableName]table // nil until it is needed
 	joins      bool                // a view may join by USING or NATURAL
 	schemaAsks counts              // that a view or a trigger may ask for
-	lastForm   lastForm
 	changes    schema.Changes[cookie]
 }
 
@@ -120,7 +119,8 @@ func (c *conn) keepUp() {
 	}
 	if current := watch.Current(); c.version != current {
 		c.kept.Purge()
-		c.version, c.tables, c.last, c.lastForm = current, nil, nil, lastForm{}
+		c.version = current
+		c.tables = nil
 		if !c.inTx && c.confirm(current) {
 			c.value("SELECT 1 FROM sqlite_schema LIMIT 1") // SQLite reads the new schema only when a statement runs
 		} else if !c.inTx {
@@ -146,25 +146,7 @@ func (c *conn) follow(v *classify.Verdict) {
 	}
 }
 
-// Changed implements [pool.Inspector].
-func (c *conn) Changed() pool.Tables { return c.changes.Take(c.pool.schema, c.inTx) }
-
-// Suspect implements [pool.Inspector].
-func (c *conn) Suspect() string {
-	if c.listener == nil {
-		return ""
-	}
-	return c.listener.suspect
-}
-
-// Reach implements [pool.Inspector].
-func (c *conn) Reach() pool.Reach {
-	if c.last == nil {
-		return pool.Reach{}
-	}
-	return c.reachOf(c.last)
-}
-
+// reachOf says what the answer to a read depends on.
 func (c *conn) reachOf(s *statement) pool.Reach {
 	if s.depends == nil {
 		reach, virtual, unsure := pool.Reach{Repeatable: true, Outdated: &c.version.Outdated}, 0, false

@@ -13,9 +13,22 @@ import (
 var errRolledBack = fmt.Errorf("dblease: an earlier failure made SQLite roll the whole transaction back: %w",
 	sql.ErrTxDone)
 
-// Begin implements [pool.Conn]. Every SQLite transaction is serializable, which meets any isolation level.
-func (c *conn) Begin(ctx context.Context, depth int, opts sql.TxOptions) error {
-	c.status = pool.Status{Blocker: -1}
+// Tx implements [pool.Conn].
+func (c *conn) Tx(ctx context.Context, r pool.TxRequest) pool.Outcome {
+	c.startCall(r.Place)
+	switch {
+	case r.Tenant.Settings != "":
+		return c.outcome(errNoSettings)
+	case r.Op == pool.Begin:
+		return c.outcome(c.begin(ctx, r.Depth, r.Options))
+	case r.Op == pool.Commit:
+		return c.outcome(c.commitLevel(r.Depth))
+	}
+	return c.outcome(c.rollback(r.Depth))
+}
+
+// begin starts a level. Every SQLite transaction is serializable, which meets any isolation level.
+func (c *conn) begin(ctx context.Context, depth int, opts sql.TxOptions) error {
 	c.keepUp()
 	var err error
 	switch {
@@ -43,26 +56,22 @@ func (c *conn) beginImmediate(ctx context.Context) error {
 	if err := c.lock(ctx); err != nil {
 		return err
 	}
-	c.pool.writer.Store(-1) // until this succeeds, the lock may be another process's
-	waiter := c.pool.waiting.add(ctx, c.slot, c.queued)
-	_, err := c.native.ExecContext(ctx, "BEGIN IMMEDIATE", nil)
-	c.pool.waiting.remove(waiter)
+	var err error
+	c.writing.Contend(func() { _, err = c.native.ExecContext(ctx, "BEGIN IMMEDIATE", nil) })
 	c.restoreBusyTimeout()
 	if err != nil {
 		_ = c.run("ROLLBACK") // a cancelled BEGIN may have begun
 		c.unlock()
 		return c.translate(err)
 	}
-	c.pool.writer.Store(int32(c.slot))
 	c.owe()
 	return nil
 }
 
-// Commit implements [pool.Conn]. It does not watch the context, so that its outcome is always known.
-func (c *conn) Commit(_ context.Context, depth int) error {
-	c.status = pool.Status{Blocker: -1}
+// commitLevel watches no context, so that its outcome is always known.
+func (c *conn) commitLevel(depth int) error {
 	if c.lost {
-		_ = c.Rollback(depth)
+		_ = c.rollback(depth)
 		return errRolledBack
 	}
 	c.leave(depth)
@@ -78,8 +87,7 @@ func (c *conn) Commit(_ context.Context, depth int) error {
 	return c.finish(&classify.Verdict{Class: pool.Write, Commits: true}, err)
 }
 
-// Rollback implements [pool.Conn].
-func (c *conn) Rollback(depth int) error {
+func (c *conn) rollback(depth int) error {
 	c.leave(depth)
 	if depth > 0 {
 		if c.lost {
@@ -93,6 +101,7 @@ func (c *conn) Rollback(depth int) error {
 	}
 	c.inTx, c.lost, c.debt = false, false, owesNothing
 	c.changes.Settle(c.pool.schema, false)
+	c.changes.Forget()
 	if c.writing == nil {
 		return nil
 	}
@@ -106,7 +115,7 @@ func (c *conn) undoScript(s *statement) {
 	inRaw := s.query == "" && !c.inTx && c.probeTx()
 	if inRaw || classify.FateOfTx(sqltext.SQLite, s.query, c.inTx, c.boundaries) == classify.Ends {
 		_ = c.run("ROLLBACK") // fails if the engine has already done it
-		c.status.Undone = true
+		c.undone = true
 	}
 }
 

@@ -25,7 +25,7 @@ func (c *conn) findWAL() (string, error) {
 }
 
 // trimWAL keeps the WAL bounded. SQLite's own checkpoints never wait, so readers that overlap can keep it from ever
-// starting the file afresh. The caller has the right to write, so no new frames arrive while this one waits.
+// starting the file afresh. The caller has the write lock, so no new frames arrive while this one waits.
 func (c *conn) trimWAL() {
 	p := c.pool
 	if c.queued.Sub(p.walSeen) < walGlance {
@@ -39,7 +39,7 @@ func (c *conn) trimWAL() {
 		p.walTrim = walLimit
 	case info.Size() >= p.walTrim && !c.checkpoint(trimWait):
 		p.walTrim = info.Size() + walLimit // do not make every writer wait for the same reader
-		c.status.Stalled = true
+		c.stalled = true
 	}
 }
 

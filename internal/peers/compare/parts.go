@@ -3,19 +3,28 @@ package main
 import (
 	"context"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/jackc/puddle/v2"
 
-	"github.com/dblease/dblease/shard"
+	"github.com/dblease/dblease/internal/lender"
 )
 
+// neverIdle is a borrower from which nothing can be taken back.
+type neverIdle struct{ lender.Borrower }
+
+func (neverIdle) Loosen() {}
+
 func (s *suite) parts() {
-	list := shard.New(make([]int, poolSize), 2, 5*time.Second)
+	slots := lender.New(lender.Config{Size: poolSize, Shards: 2, Timeout: 5 * time.Second, Epoch: time.Now()})
+	tickets := sync.Pool{New: func() any { return &lender.Ticket{Borrower: neverIdle{}} }}
 	ours := func(ctx context.Context, _ int) error {
-		item, err := list.Get(ctx)
+		ticket := tickets.Get().(*lender.Ticket)
+		defer tickets.Put(ticket)
+		err := slots.Take(ctx, ticket, lender.Ask{Since: slots.Now(), Rank: lender.ByRequest})
 		if err == nil {
-			list.Put(item)
+			slots.Return(ticket, lender.Leaving{})
 		}
 		return err
 	}
@@ -31,7 +40,7 @@ func (s *suite) parts() {
 		return err
 	}
 	for _, clients := range []int{1, goroutines} {
-		s.row(fmt.Sprint("Checkout from ", clients, " goroutines"), entrant{name: "shard", work: ours, clients: clients, timed: 61},
+		s.row(fmt.Sprint("Checkout from ", clients, " goroutines"), entrant{name: "dblease", work: ours, clients: clients, timed: 61},
 			entrant{name: "puddle", work: theirs, clients: clients, timed: 61})
 	}
 }

@@ -1,6 +1,6 @@
-// Package bridge is a database/sql driver whose connections own nothing. Each call goes to a [Session].
+// Package bridge is a database/sql driver whose connections own nothing. Each call goes to a [Borrow].
 //
-// It guarantees that a session is told when database/sql starts and stops using it, and that no panic crosses
+// It guarantees that a borrow is told when database/sql starts and stops using it, and that no panic crosses
 // database/sql, which would be left holding its locks.
 package bridge
 
@@ -17,22 +17,29 @@ import (
 // Core is what the bridge leads to. Goroutines share it.
 type Core interface {
 	Direct
-	NewSession() Session
+	NewBorrow() Borrow
 	Convert(arg any) (any, error)
 	Logger() *slog.Logger
 	Close() error
 }
 
-// Session is what database/sql borrows for one call, one transaction or one sql.Conn; a driver cannot tell which. Its
+// Borrow is what database/sql borrows for one call, one transaction or one sql.Conn; a driver cannot tell which. Its
 // calls are serialised, and come between a Start and a Stop.
-type Session interface {
+type Borrow interface {
 	Start(ctx context.Context)
-	Exec(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error)
-	Query(ctx context.Context, query string, args []driver.NamedValue) (Cursor, error)
+	Exec(ctx context.Context, s Statement) (driver.Result, error)
+	Query(ctx context.Context, s Statement) (Cursor, error)
 	Check(ctx context.Context, query string) error
 	Begin(ctx context.Context, opts sql.TxOptions) error
 	End(commit bool) error
 	Stop()
+}
+
+// Statement is a text with its arguments.
+type Statement struct {
+	SQL      string
+	Args     []driver.NamedValue
+	Prepared bool // it comes from a sql.Stmt
 }
 
 // idleConns is generous, since the bridge's connections cost only memory.
@@ -46,8 +53,8 @@ func Open(core Core) *sql.DB {
 	return c.db
 }
 
-// SessionOf returns the session behind the value that sql.Conn's Raw passes.
-func SessionOf(driverConn any) Session { return driverConn.(*conn).session }
+// BorrowOf returns the borrow behind the value that sql.Conn's Raw passes.
+func BorrowOf(driverConn any) Borrow { return driverConn.(*conn).borrow }
 
 type connector struct {
 	core     Core
@@ -70,7 +77,7 @@ func (c *connector) liftLimit() {
 }
 
 func (c *connector) Connect(ctx context.Context) (driver.Conn, error) {
-	v := &conn{c, c.core.NewSession()}
+	v := &conn{c, c.core.NewBorrow()}
 	return v, v.ResetSession(ctx)
 }
 
@@ -92,12 +99,12 @@ func (c *connector) contain(err *error) {
 
 type conn struct {
 	connector *connector
-	session   Session
+	borrow    Borrow
 }
 
 func (c *conn) ResetSession(ctx context.Context) (err error) {
 	defer c.connector.contain(&err)
-	c.session.Start(ctx)
+	c.borrow.Start(ctx)
 	c.connector.liftLimit()
 	return nil
 }
@@ -106,7 +113,7 @@ func (c *conn) IsValid() bool { return c.Close() == nil }
 
 func (c *conn) Close() (err error) {
 	defer c.connector.contain(&err)
-	c.session.Stop()
+	c.borrow.Stop()
 	return nil
 }
 
@@ -116,17 +123,25 @@ func (c *conn) CheckNamedValue(arg *driver.NamedValue) (err error) {
 	return err
 }
 
-func (c *conn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (_ driver.Result, err error) {
-	defer c.connector.contain(&err)
-	return c.session.Exec(ctx, query, args)
+func (c *conn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
+	return c.exec(ctx, Statement{SQL: query, Args: args})
 }
 
-func (c *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (_ driver.Rows, err error) {
+func (c *conn) exec(ctx context.Context, s Statement) (_ driver.Result, err error) {
+	defer c.connector.contain(&err)
+	return c.borrow.Exec(ctx, s)
+}
+
+func (c *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
+	return c.query(ctx, Statement{SQL: query, Args: args})
+}
+
+func (c *conn) query(ctx context.Context, s Statement) (_ driver.Rows, err error) {
 	defer c.connector.contain(&err)
 	if again, ok := ctx.(replay); ok {
 		return newRows(c.connector, again.cursor), nil
 	}
-	cursor, err := c.session.Query(ctx, query, args)
+	cursor, err := c.borrow.Query(ctx, s)
 	if err != nil {
 		return nil, err
 	}
@@ -140,7 +155,7 @@ func (c *conn) Ping(ctx context.Context) error {
 
 func (c *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (_ driver.Tx, err error) {
 	defer c.connector.contain(&err)
-	return (*tx)(c), c.session.Begin(ctx, sql.TxOptions{Isolation: sql.IsolationLevel(opts.Isolation), ReadOnly: opts.ReadOnly})
+	return (*tx)(c), c.borrow.Begin(ctx, sql.TxOptions{Isolation: sql.IsolationLevel(opts.Isolation), ReadOnly: opts.ReadOnly})
 }
 
 func (c *conn) Begin() (driver.Tx, error) { return nil, errNoContext }
@@ -152,5 +167,5 @@ func (t *tx) Rollback() error { return t.end(false) }
 
 func (t *tx) end(commit bool) (err error) {
 	defer t.connector.contain(&err)
-	return t.session.End(commit)
+	return t.borrow.End(commit)
 }

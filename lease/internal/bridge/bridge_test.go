@@ -10,33 +10,34 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// recorder is a core that notes what its sessions are told. Its statement "panic" panics.
+// recorder is a core that notes what its borrows are told. Its statement "panic" panics.
 type recorder struct {
 	Core
 	calls []string
 }
 
-func (r *recorder) NewSession() Session  { return session{core: r} }
+func (r *recorder) NewBorrow() Borrow    { return borrow{core: r} }
 func (r *recorder) Logger() *slog.Logger { return slog.New(slog.DiscardHandler) }
 func (r *recorder) Close() error         { return nil }
 
-type session struct {
-	Session
+type borrow struct {
+	Borrow
 	core *recorder
 }
 
-func (s session) note(call string) error {
+func (s borrow) note(call string) error {
 	s.core.calls = append(s.core.calls, call)
 	return nil
 }
 
-func (s session) Start(context.Context)                      { _ = s.note("start") }
-func (s session) Stop()                                      { _ = s.note("stop") }
-func (s session) Check(context.Context, string) error        { return s.note("check") }
-func (s session) Begin(context.Context, sql.TxOptions) error { return s.note("begin") }
-func (s session) End(bool) error                             { return s.note("end") }
+func (s borrow) Start(context.Context)                      { _ = s.note("start") }
+func (s borrow) Stop()                                      { _ = s.note("stop") }
+func (s borrow) Check(context.Context, string) error        { return s.note("check") }
+func (s borrow) Begin(context.Context, sql.TxOptions) error { return s.note("begin") }
+func (s borrow) End(bool) error                             { return s.note("end") }
 
-func (s session) Exec(_ context.Context, query string, _ []driver.NamedValue) (driver.Result, error) {
+func (s borrow) Exec(_ context.Context, statement Statement) (driver.Result, error) {
+	query := statement.SQL
 	if query == "panic" {
 		panic("in the user's code")
 	}
@@ -58,7 +59,7 @@ func mustExec(t *testing.T, exec func(context.Context, string, ...any) (sql.Resu
 	require.NoError(t, err)
 }
 
-func TestASessionHearsOfEachBorrow(t *testing.T) {
+func TestABorrowHearsOfEachBorrow(t *testing.T) {
 	db, r := open(t)
 	mustExec(t, db.ExecContext, "a")
 	conn, err := db.Conn(t.Context())

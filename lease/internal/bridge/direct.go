@@ -3,20 +3,32 @@ package bridge
 import (
 	"context"
 	"database/sql"
+
+	"github.com/dblease/dblease/pool"
 )
 
 // Direct is a way into the core for an API other than database/sql. Goroutines share it. A call's tx may be nil, and
 // otherwise outranks its context.
 type Direct interface {
-	Exec(ctx context.Context, tx Tx, query string, args []any) error
-	Query(ctx context.Context, tx Tx, query string, args []any) (Cursor, error)
-	Raw(ctx context.Context, tx Tx, fn func(native any) error) error
+	// Send makes a request in the driver's own forms. It returns a cursor only for a query that has not failed.
+	Send(ctx context.Context, tx Tx, r Request) (Cursor, error)
 	// Begin starts a transaction that outlives ctx.
 	Begin(ctx context.Context, tx Tx, opts sql.TxOptions) (Tx, error)
 }
 
+// Request holds those fields of a [pool.Request] that are its caller's to choose.
+type Request struct {
+	Form     pool.Form
+	SQL      string
+	Args     []any
+	Fn       func(native any) error
+	Native   pool.Opaque
+	Prepared bool
+}
+
 // Tx is a transaction from [Direct].
 type Tx interface {
+	Nested() bool // it is a savepoint
 	End(ctx context.Context, commit bool) error
 }
 

@@ -33,7 +33,7 @@ func (p *preparedSet) add(query string, delta int) int {
 func (c *conn) PrepareContext(ctx context.Context, query string) (_ driver.Stmt, err error) {
 	defer c.connector.contain(&err)
 	if c.connector.prepared.add(query, 0) == 0 {
-		if err := c.session.Check(ctx, query); err != nil {
+		if err := c.borrow.Check(ctx, query); err != nil {
 			return nil, err
 		}
 	}
@@ -52,11 +52,11 @@ type stmt struct {
 }
 
 func (s *stmt) ExecContext(ctx context.Context, args []driver.NamedValue) (driver.Result, error) {
-	return s.conn.ExecContext(ctx, s.query, args)
+	return s.conn.exec(ctx, Statement{SQL: s.query, Args: args, Prepared: true})
 }
 
 func (s *stmt) QueryContext(ctx context.Context, args []driver.NamedValue) (driver.Rows, error) {
-	return s.conn.QueryContext(ctx, s.query, args)
+	return s.conn.query(ctx, Statement{SQL: s.query, Args: args, Prepared: true})
 }
 
 func (s *stmt) Close() error {

@@ -16,7 +16,7 @@ type Cursor interface {
 	Close() error
 }
 
-// Replay returns a context with which a query is answered by cursor, and reaches no session.
+// Replay returns a context with which a query is answered by cursor, and reaches no borrow.
 func Replay(cursor Cursor) context.Context { return replay{context.Background(), cursor} }
 
 type replay struct {

@@ -42,7 +42,7 @@ func (r *Result) Failure() error {
 	return r.CloseErr
 }
 
-// Fill reads rows until the result has limit bytes or ends. At the end it closes src.
+// Fill reads rows until the result has limit bytes or is Done. Close must follow once it is.
 func (r *Result) Fill(src pool.Rows, limit int) {
 	const slotSize, boxSize = 16, 24
 	width := len(r.Columns.Names)
@@ -51,8 +51,9 @@ func (r *Result) Fill(src pool.Rows, limit int) {
 		r.Values = slices.Grow(r.Values, width)[:at+width]
 		if err := src.Next(r.Values[at:]); err != nil {
 			clear(r.Values[at:])
-			r.Values, r.Done, r.CloseErr = r.Values[:at], true, src.Close(false)
-			if r.Err = r.CloseErr; err != io.EOF {
+			r.Values = r.Values[:at]
+			r.Done = true
+			if err != io.EOF {
 				r.Err = err
 			}
 			return
@@ -70,33 +71,52 @@ func (r *Result) Fill(src pool.Rows, limit int) {
 	}
 }
 
-// FillAhead reads up to ReadAhead bytes, but stops where the next row could take long. examine is for [pool.LazyRows].
-func (r *Result) FillAhead(src pool.Rows, examine bool) {
-	lazy, ok := src.(pool.LazyRows)
-	for began := (time.Time{}); !ok && !r.Done && r.Size < ReadAhead; {
-		if r.Fill(src, r.Size+glance); began.IsZero() && !r.Done {
+// FillAhead reads up to ReadAhead bytes, but stops where the next row could take long.
+func (r *Result) FillAhead(src pool.Rows) {
+	var began time.Time
+	for !r.Done && r.Size < ReadAhead {
+		switch src.Pace() {
+		case pool.OnDemand:
+			return
+		case pool.AtOnce:
+			r.Fill(src, r.Size+1)
+			continue
+		}
+		r.Fill(src, r.Size+glance)
+		switch {
+		case r.Done:
+		case began.IsZero():
 			began = time.Now()
-		} else if !r.Done && time.Since(began) > aheadTime {
+		case time.Since(began) > aheadTime:
 			return
 		}
 	}
-	for ok && !r.Done && r.Size < ReadAhead && lazy.Ready(examine) {
-		r.Fill(src, r.Size+1)
-	}
 }
 
-// SkipRest ends a result whose reader wants no more. An engine that makes its rows unasked may still report a failure,
+// SkipRest makes a result Done whose reader wants no more. An engine that makes its rows unasked may still report a failure,
 // as it would to database/sql, so those are read for as long as patient reports true.
 func (r *Result) SkipRest(src pool.Rows, patient func() bool) {
-	_, lazy := src.(pool.LazyRows)
 	rest := Result{Columns: r.Columns}
-	for !lazy && !rest.Done && patient() {
-		rest.Values, rest.Size = rest.Values[:0], 0
+	for !rest.Done && src.Pace() == pool.Unasked && patient() {
+		rest.Values = rest.Values[:0]
+		rest.Size = 0
 		rest.Fill(src, glance)
 	}
-	if r.Done, r.Partial, r.CloseErr = true, true, rest.Err; !rest.Done {
-		r.CloseErr = src.Close(false)
+	r.Done = true
+	r.Partial = true
+	r.CloseErr = rest.Err
+}
+
+// Close closes the source of a result that is Done, and notes any failure. abort is for [pool.Rows.Close].
+func (r *Result) Close(src pool.Rows, abort bool) pool.Outcome {
+	out := src.Close(abort)
+	if r.CloseErr == nil {
+		r.CloseErr = out.Err
 	}
+	if r.Err == nil && !r.Partial {
+		r.Err = out.Err
+	}
+	return out
 }
 
 // Copy returns a result with the same values in a slice of its own.

@@ -22,8 +22,9 @@ type source struct {
 	closed bool
 }
 
-func (s *source) Columns() *pool.Columns { return &pool.Columns{Names: []string{"blob"}} }
-func (s *source) Close(bool) error       { s.closed = true; return nil }
+func (s *source) Columns() *pool.Columns  { return &pool.Columns{Names: []string{"blob"}} }
+func (s *source) Pace() pool.Pace         { return pool.Unasked }
+func (s *source) Close(bool) pool.Outcome { s.closed = true; return pool.Outcome{} }
 
 func (s *source) Next(dest []driver.Value) error {
 	if s.left == 0 {
@@ -37,7 +38,7 @@ func (s *source) Next(dest []driver.Value) error {
 
 func readAhead(src *source) *Result {
 	r := &Result{Columns: src.Columns()}
-	r.FillAhead(src, false)
+	r.FillAhead(src)
 	return r
 }
 
@@ -61,6 +62,7 @@ func TestReadingAheadStopsWhenRowsComeSlowly(t *testing.T) {
 func TestAFailureFollowsTheRowsBeforeIt(t *testing.T) {
 	src := &source{left: 2, end: errors.New("failed")}
 	r, row := readAhead(src), make([]driver.Value, 1)
+	r.Close(src, false)
 	require.True(t, r.Done && src.closed)
 	require.NoError(t, r.Row(1, row))
 	require.Equal(t, src.end, r.Row(2, row))
@@ -70,6 +72,7 @@ func TestSkippedRowsStillReportTheirFailure(t *testing.T) {
 	src := &source{left: 1000, end: errors.New("failed")}
 	r := readAhead(src)
 	r.SkipRest(src, func() bool { return true })
+	r.Close(src, false)
 	require.True(t, r.Done && r.Partial && src.closed)
 	require.Equal(t, src.end, r.Failure())
 }

@@ -1,0 +1,122 @@
+package lease
+
+import (
+	"cmp"
+
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/lease/internal/core"
+	"github.com/dblease/dblease/lease/internal/values"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/reqcache"
+)
+
+// cacheable is the part of a call that matters only while its request has Keep.
+type cacheable struct {
+	key         []byte // empty until it is needed
+	primaryOnly bool   // what a replica has answered will not do
+	stamp       core.Stamp
+	stopLeading func() // see core.Lease.Lead
+}
+
+func (db *DB) cacheRoom() int { return cmp.Or(db.env.Cache.MaxBytes, 1<<20) }
+
+// recall answers a read from the lease's cache, if it can.
+func (c *call) recall() *values.Result {
+	if c.Keep && len(c.key) == 0 {
+		c.Keep = c.makeKey()
+	}
+	if !c.Keep {
+		return nil
+	}
+	hit := c.home.Recall(c.key, c.Start, c.Op == core.First)
+	if hit != nil {
+		c.db.counters[c.home.Main().Slot()].cacheHits.Add(1)
+		c.db.observe(c.Ctx, c.home, Event{Kind: EventCacheHit, query: c.SQL})
+	}
+	return hit
+}
+
+// makeKey reports false if the call cannot be keyed exactly, or its key alone would not fit in the cache.
+func (c *call) makeKey() (ok bool) {
+	if len(c.SQL) > c.db.cacheRoom() {
+		return false
+	}
+	var kind byte
+	if c.primaryOnly {
+		kind |= 1
+	}
+	if c.Native != nil {
+		kind |= 2
+	}
+	if c.Prepared && c.db.args.Native { // which decides how the arguments are encoded
+		kind |= 4
+	}
+	c.key = append(c.key, kind)
+	c.key = reqcache.AppendText(c.key, c.SQL)
+	c.key = reqcache.AppendText(c.key, c.Key)
+	c.key = reqcache.AppendText(c.key, string(c.Settings))
+	for _, arg := range c.Args {
+		if blob, isBlob := arg.Value.([]byte); isBlob && len(blob) > c.db.cacheRoom() {
+			return false // before it is copied in vain
+		}
+		if c.db.args.Native && classify.ArgumentNamesClock(arg.Value) {
+			return false
+		}
+		c.key = reqcache.AppendText(c.key, arg.Name)
+		c.key, ok = reqcache.AppendValue(c.key, arg.Value)
+		if !ok {
+			return false
+		}
+	}
+	return true
+}
+
+// recallAgain looks in the cache once the call has its turn.
+func (c *call) recallAgain() *values.Result {
+	if !c.Keep {
+		return nil
+	}
+	if c.ran != c.home.Main() {
+		c.lead()
+	}
+	return c.recall()
+}
+
+// lead waits for an equal read that is running on another spare, or else makes later ones wait for this one.
+func (c *call) lead() {
+	c.stopLeading = c.home.Lead(c.Ctx, c.key)
+	if c.stopLeading == nil {
+		return
+	}
+	c.Vet = func(s pool.Statement) error {
+		if s.Class != 0 { // its result will not be shared, so nobody need wait for it
+			c.stopLeading()
+		}
+		return nil
+	}
+}
+
+// stampRead notes the moment before a read that may be cached. That must come after any wait for a connection, or the
+// writes of a busy pool would outdate the answer before it was read.
+func (c *call) stampRead() error {
+	if !c.Keep {
+		return nil
+	}
+	now, err := c.ran.Await(&c.Call)
+	c.stamp = c.home.Stamp(now)
+	c.Room = c.db.cacheRoom()
+	return err
+}
+
+// updateCache clears the lease's cache if the call may have changed any answer, and keeps the answer of a plain read.
+func (c *call) updateCache(r *values.Result, err error) {
+	if c.Rescoped {
+		c.home.OutdateBefore(&c.stamp)
+	}
+	if c.Class&^(pool.Volatile|pool.LastWrite) != 0 || len(c.Changed) > 0 {
+		c.home.Outdate()
+	}
+	if c.Read.Repeatable && r != nil && err == nil {
+		c.home.Remember(c.key, r, c.stamp, c.Read)
+	}
+}

@@ -1,0 +1,157 @@
+package core
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	dberrors "github.com/dblease/dblease/errors"
+)
+
+// NoLease is the name of a holder that has no lease.
+const NoLease = "(no lease)"
+
+// Totals is what a holder has done so far.
+type Totals struct {
+	Statements, Checkouts int
+	Wait, InDatabase      time.Duration
+}
+
+func (t *Totals) add(other Totals) {
+	t.Statements += other.Statements
+	t.Checkouts += other.Checkouts
+	t.Wait += other.Wait
+	t.InDatabase += other.InDatabase
+}
+
+// activity is what others may know of a holder's connection. Its times are readings of the lender's clock. Only
+// whoever has the turn changes it, and so may read it without the mutex.
+type activity struct {
+	doing            doing
+	since, idleSince time.Duration
+	worked           time.Duration // how long the connection has run calls since the checkout
+	pinnedIdle       time.Duration // how long it has rested while it was pinned
+	lastSQL          string
+	suspect          string // the function that first put the connection in doubt, if it is, and if one did
+	totals           Totals
+}
+
+type doing uint8
+
+const (
+	absent doing = iota // there is no connection
+	resting
+	running
+)
+
+// noteCheckout follows a request for a connection that was made at since.
+func (h *Holder) noteCheckout(ctx context.Context, since time.Duration, err error) {
+	now := h.now()
+	h.mu.Lock()
+	h.totals.Wait += now - since
+	if err == nil {
+		h.doing = resting
+		h.since = now
+		h.idleSince = now
+		h.worked = 0
+		h.pinnedIdle = 0
+		h.totals.Checkouts++
+	}
+	h.mu.Unlock()
+	h.source.env.Listener.CheckedOut(ctx, h, now-since, err)
+}
+
+// Use says how a checkout was spent. Each time is a part of the one before.
+type Use struct{ Held, Idle, Pinned time.Duration }
+
+// wakeLocked ends a rest.
+func (h *Holder) wakeLocked(now time.Duration, next doing) {
+	if h.doing == resting && (h.pins&^ShortStream != 0 || h.acquires > 0) {
+		h.pinnedIdle += now - h.idleSince
+	}
+	h.doing = next
+}
+
+func (h *Holder) noteRelease() Use {
+	now := h.now()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.wakeLocked(now, absent)
+	return Use{now - h.since, now - h.since - h.worked, h.pinnedIdle}
+}
+
+// startWork notes that the connection begins to work for c. It moves c.Start past any wait for the turn or the pool.
+func (h *Holder) startWork(c *Call) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.lastSQL = cmp.Or(c.SQL, h.lastSQL)
+	c.Start = max(c.Start, h.idleSince)
+	h.wakeLocked(c.Start, running)
+	if c.Tx == nil {
+		h.yielding = c.Yield
+	}
+}
+
+// stopWork adds the call, and the time since startWork, to the totals.
+func (h *Holder) stopWork(c *Call) { h.account(c, c.Sent && c.Op.IsStatement()) }
+
+// rest is stopWork for a call that will go on.
+func (h *Holder) rest(c *Call) { h.account(c, false) }
+
+func (h *Holder) account(c *Call, statement bool) {
+	now := h.now()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.doing == running {
+		took := now - c.Start
+		h.doing = resting
+		h.idleSince = now
+		h.worked += took
+		h.totals.InDatabase += took
+		c.Took += took
+	}
+	if statement {
+		h.totals.Statements++
+	}
+}
+
+// markDoubt puts the connection in doubt. suspect is the function that has caused that, if one has.
+func (h *Holder) markDoubt(suspect string) {
+	if !h.marks.Has(Doubt) || h.suspect == "" {
+		h.mu.Lock()
+		h.suspect = suspect
+		h.mu.Unlock()
+	}
+	h.marks |= Doubt
+}
+
+// Totals returns what the holder has done so far.
+func (h *Holder) Totals() Totals {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.totals
+}
+
+// Name returns the name of the holder's lease.
+func (h *Holder) Name() string {
+	if h.lease == nil {
+		return NoLease
+	}
+	return h.lease.Name()
+}
+
+// Describe implements [lender.Borrower].
+func (h *Holder) Describe() dberrors.Holder {
+	now := h.now()
+	h.mu.Lock()
+	a, pins := h.activity, h.pinsLocked()
+	h.mu.Unlock()
+	d := dberrors.Holder{Name: h.Name(), InTx: pins.Has(Transaction), LastSQL: h.source.info.Mask(a.lastSQL), Pinned: pins.explain(a.suspect)}
+	if a.doing != absent {
+		d.Held = max(now-a.since, 0)
+	}
+	if a.doing == resting {
+		d.Idle = max(now-a.idleSince, 0)
+	}
+	return d
+}

@@ -1,0 +1,203 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/lender"
+	"github.com/dblease/dblease/lease/internal/turn"
+)
+
+var (
+	// ErrEnded means that the holder has ended, and the call may run on another. It never reaches a user.
+	ErrEnded = errors.New("core: the holder has ended")
+	// ErrOccupied means that the holder is in use, and the call may run on another. It never reaches a user.
+	ErrOccupied = errors.New("core: the holder is occupied")
+
+	errStateEnded = fmt.Errorf("%w, and the connection state that it had set is gone; use Detach for work that "+
+		"outlives it", dberrors.ErrLeaseEnded)
+	errNoSpare = fmt.Errorf("%w by a transaction or an unread result, and a second connection would lack its "+
+		"connection state; finish that first", dberrors.ErrLeaseOccupied)
+)
+
+// Role says whom a holder serves.
+type Role uint8
+
+// The roles.
+const (
+	Leased    Role = iota // a lease
+	OnReplica             // a lease's reads from a replica
+	Unleased              // several calls that have no lease
+	Spare                 // a lease whose own holder is occupied
+	Single                // one call that has no lease
+)
+
+// fleeting reports whether the holder is not a lease's own, so that its caller cannot count on meeting its connection again.
+func (r Role) fleeting() bool { return r >= Unleased }
+
+// endsByItself reports whether the holder ends with its statement, stream or transaction, and not when it is told to.
+func (r Role) endsByItself() bool { return r >= Spare }
+
+// Holder is the right to one connection, which it takes when a call first needs it. Goroutines share it by taking turns: they
+// enter, Run a call, and Leave.
+type Holder struct {
+	// Fixed by init.
+	source *Source
+	lease  *Lease // nil for a Single
+	role   Role
+
+	slot atomic.Int32 // of the last checkout
+	turn turn.Turn
+
+	// These belong to whoever has the turn.
+	ticket lender.Ticket
+	checkout
+	tx     *Tx // the innermost open level
+	stream *Stream
+	ofConn bool // it has no lease, and has proved to serve a sql.Conn
+	undone bool // a script has failed, and its caller may yet send the ROLLBACK that has been done for it
+	ended  bool // it has cleaned up
+
+	mu       sync.Mutex // guards the fields below, and the state and hooks of each Tx
+	pins     Pins       // as of the end of the last turn, apart from the counted ones
+	yielding bool       // give the connection back whenever nothing pins it
+	acquires int32
+	sqlConns int32
+	activity
+}
+
+func (h *Holder) init(source *Source, l *Lease, role Role) {
+	h.source = source
+	h.lease = l
+	h.role = role
+	h.ticket.Borrower = h
+	h.ticket.Urgent = role.fleeting()
+}
+
+// newHolder returns a holder whose turn the caller has.
+func newHolder(source *Source, l *Lease, role Role) *Holder {
+	h := new(Holder)
+	h.init(source, l, role)
+	h.turn.Try() // nobody else knows of it yet
+	return h
+}
+
+// Lease returns the holder's lease, or nil.
+func (h *Holder) Lease() *Lease { return h.lease }
+
+// Source returns the pool from which it takes connections.
+func (h *Holder) Source() *Source { return h.source }
+
+// Slot returns the slot that it holds, or held last.
+func (h *Holder) Slot() int { return int(h.slot.Load()) }
+
+// enter takes the turn for a call outside any Tx. If it succeeds, Leave must follow.
+func (h *Holder) enter(ctx context.Context) error {
+	err := h.take(ctx)
+	if err == ErrEnded && h.Pins().Has(State) {
+		return errStateEnded
+	}
+	if err != nil || !h.occupied() {
+		return err
+	}
+	return h.orLeave(func() error {
+		if h.tx == nil {
+			if err := h.bufferStream(ctx); err != nil || h.stream == nil {
+				return err
+			}
+		}
+		if h.findPins().Has(State) {
+			return errNoSpare
+		}
+		return ErrOccupied
+	})
+}
+
+// occupied reports whether the connection has a Tx or a stream. The caller has the turn.
+func (h *Holder) occupied() bool { return h.tx != nil || h.stream != nil }
+
+// tryEnter is enter, if that need not wait for anything.
+func (h *Holder) tryEnter() bool {
+	if !h.turn.Try() {
+		return false
+	}
+	if h.occupied() {
+		h.Leave()
+		return false
+	}
+	return true
+}
+
+func (h *Holder) take(ctx context.Context) error {
+	if err := h.turn.Take(ctx); err != turn.ErrClosed {
+		return err
+	}
+	return ErrEnded
+}
+
+// orLeave keeps the turn only if fn succeeds.
+func (h *Holder) orLeave(fn func() error) (err error) {
+	err = errPanicked
+	defer func() {
+		if err != nil {
+			h.Leave()
+		}
+	}()
+	return fn()
+}
+
+// Leave ends the caller's turn.
+func (h *Holder) Leave() { h.turn.Give(h.settle) }
+
+// end takes back all that the holder has. If a call is running, that happens when it leaves, and end does not wait.
+func (h *Holder) end() { h.turn.PokeAndClose(h.settle) }
+
+// settle runs at the end of every turn. It is the one place where a holder acts on having ended, or lets its connection
+// go unasked.
+func (h *Holder) settle() {
+	if h.ended {
+		return
+	}
+	found := h.findPins()
+	h.mu.Lock()
+	h.pins = found
+	pins, yielding := h.pinsLocked(), h.yielding
+	h.mu.Unlock()
+	if h.role.endsByItself() && !h.occupied() {
+		h.turn.Close()
+	}
+	h.ended = h.turn.Closed()
+	switch {
+	case h.ended:
+		h.cleanUp()
+	case h.conn == nil:
+	case h.broken && !h.reliesOnConn(pins), pins == 0 && yielding:
+		h.release(false)
+	case pins == 0 && h.source.Slots.Wanted():
+		h.release(!h.role.fleeting())
+	}
+}
+
+func (h *Holder) cleanUp() {
+	if h.lease != nil {
+		defer h.lease.holderEnded(h, h.leaksTx())
+	}
+	defer h.release(false) // also when the user's code panics
+	h.tx = nil
+	h.cutStream(ErrRowsEnded, true)
+}
+
+// leaksTx reports whether the holder's user has left a transaction open.
+func (h *Holder) leaksTx() bool {
+	switch {
+	case !h.inTx:
+		return false
+	case h.tx != nil:
+		return h.tx.ctx.Err() == nil // otherwise database/sql is rolling it back
+	}
+	return h.stream == nil && h.role == Leased
+}

@@ -1,0 +1,261 @@
+package core
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/reqcache"
+)
+
+var errOneConn = fmt.Errorf("%w by a transaction or an unread result, and a sql.Conn cannot use a second connection",
+	dberrors.ErrLeaseOccupied)
+
+// Lease is one unit of work. Goroutines may share it.
+type Lease struct {
+	env  *Env
+	ctx  context.Context // with which it began
+	main Holder
+
+	cancelled  atomic.Bool   // a call has come with a context that had ended
+	ended      atomic.Bool   // set under mu
+	onPrimary  atomic.Bool   // it reads from no replica any more
+	spareWrote atomic.Bool   // the last write ran on a spare
+	version    atomic.Uint64 // raised by whatever must clear the cache
+	replica    atomic.Pointer[Holder]
+	request    atomic.Pointer[request] // nil unless it follows one
+
+	mu       sync.Mutex // guards the fields below, and those of the request
+	given    string     // the name from Run, Acquire or SetName
+	refs     int32      // the lease ends when this returns to 0
+	openRows int32
+	leaked   bool
+	hits     int
+	cache    *reqcache.Cache[*entry] // nil until it has an entry, and once the lease has ended
+	spares   *spares                 // nil until it has had one
+	repeats  map[string]int
+}
+
+// spares is what a lease knows of its other holders. Most leases have none.
+type spares struct {
+	live    []*Holder
+	spent   Totals                   // by those that have ended
+	running map[string]chan struct{} // the reads that are running on them, by cache key
+}
+
+// Init starts a zero Lease with one reference.
+func (l *Lease) Init(ctx context.Context, env *Env, name string) {
+	l.init(ctx, env, Leased)
+	l.given = name
+	if _, own := ctx.(*Own); own {
+		l.main.ticket.Urgent = true
+	}
+}
+
+// Anonymous starts a lease that has no name, and allows connection state only to a sql.Conn.
+func Anonymous(env *Env) *Lease {
+	l := new(Lease)
+	l.init(context.Background(), env, Unleased)
+	return l
+}
+
+func (l *Lease) init(ctx context.Context, env *Env, role Role) {
+	l.env = env
+	l.ctx = ctx
+	l.refs = 1
+	l.main.init(env.Primary, l, role)
+}
+
+// anonymous reports whether the lease only keeps several calls that have no lease on one holder.
+func (l *Lease) anonymous() bool { return l.main.role == Unleased }
+
+// Main returns the lease's own holder.
+func (l *Lease) Main() *Holder { return &l.main }
+
+// Ended reports whether the lease has ended.
+func (l *Lease) Ended() bool { return l.ended.Load() }
+
+// Cancel notes that the lease's caller has given up.
+func (l *Lease) Cancel() { l.cancelled.Store(true) }
+
+func (l *Lease) gaveUp() bool { return l.cancelled.Load() || l.ctx.Err() != nil }
+
+// Ref keeps the lease alive until Unref. It reports false if the lease has ended.
+func (l *Lease) Ref() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.refs > 0 {
+		l.refs++
+	}
+	return l.refs > 0
+}
+
+// Unref gives up a reference. It never waits for a statement.
+func (l *Lease) Unref() {
+	l.mu.Lock()
+	l.refs--
+	last := l.refs == 0
+	var others []*Holder
+	if last {
+		l.request.Load().end()
+		l.ended.Store(true)
+		l.cache = nil
+	}
+	if last && l.spares != nil {
+		others = slices.Clone(l.spares.live)
+	}
+	l.mu.Unlock()
+	for _, spare := range others { // not after the main holder, whose statement may be waiting for one of them
+		spare.end()
+	}
+	if last {
+		l.main.end()
+	}
+}
+
+// Enter chooses the holder for a call outside any transaction, and takes its turn. That is the lease's own, a spare if
+// that one is occupied, or one with no lease if l is nil or has ended. With oneConn, a spare will not do.
+func Enter(ctx context.Context, env *Env, l *Lease, oneConn bool) (*Holder, error) {
+	if l == nil {
+		return newHolder(env.Primary, nil, Single), nil
+	}
+	switch err := l.main.enter(ctx); {
+	case err == ErrOccupied && oneConn:
+		return nil, errOneConn
+	case err != ErrOccupied && err != ErrEnded:
+		return &l.main, err
+	}
+	if spare := l.newSpare(); spare != nil {
+		return spare, nil
+	}
+	return newHolder(env.Primary, nil, Single), nil
+}
+
+// EnterAtOnce takes the turn of the lease's own holder if that is free, or else of a spare if the pool has a connection
+// free. It returns nil if the call must take its turn after all.
+func (l *Lease) EnterAtOnce(ctx context.Context) *Holder {
+	if l.main.tryEnter() {
+		return &l.main
+	}
+	if l.main.Pins().Has(State | Doubt | Transaction) {
+		return nil // a statement could mean something else on another connection
+	}
+	spare := l.newSpare()
+	if spare != nil && !spare.tryConnect(ctx) {
+		spare.Leave()
+		return nil
+	}
+	return spare
+}
+
+// newSpare returns a holder whose turn the caller has, or nil if the lease has ended.
+func (l *Lease) newSpare() *Holder {
+	spare := newHolder(l.env.Primary, l, Spare)
+	if !l.adopt(spare) {
+		return nil
+	}
+	return spare
+}
+
+// adopt makes a holder end with the lease, and reports false if that has ended already.
+func (l *Lease) adopt(h *Holder) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.Ended() {
+		return false
+	}
+	if l.spares == nil {
+		l.spares = &spares{running: map[string]chan struct{}{}}
+	}
+	l.spares.live = append(l.spares.live, h)
+	return true
+}
+
+// holderEnded follows the end of a holder, whose connection has gone back. leakedTx says that a transaction was still open.
+func (l *Lease) holderEnded(h *Holder, leakedTx bool) {
+	var spent Totals
+	if h != &l.main {
+		spent = h.Totals()
+	}
+	l.mu.Lock()
+	if s := l.spares; s != nil {
+		s.live = slices.DeleteFunc(s.live, func(spare *Holder) bool { return spare == h })
+		s.spent.add(spent)
+	}
+	leakedRows := h == &l.main && l.openRows > 0
+	report := (leakedTx || leakedRows) && !l.leaked
+	l.leaked = l.leaked || report
+	l.mu.Unlock()
+	if report {
+		l.env.Listener.Leaked(l, leakedTx, leakedRows)
+	}
+	if h == &l.main && !l.anonymous() {
+		l.env.Listener.Ended(l)
+	}
+}
+
+// Yield gives back the lease's connections unless they are pinned, and reports whether it gave any.
+func (l *Lease) Yield(ctx context.Context) bool {
+	replica := l.replica.Load()
+	gave := replica != nil && replica.yield(ctx)
+	return l.main.yield(ctx) || gave
+}
+
+// KeepYielding gives the lease's connections back as soon as nothing pins them, and again until a call comes that does not ask so.
+func (l *Lease) KeepYielding() {
+	if replica := l.replica.Load(); replica != nil {
+		replica.keepYielding()
+	}
+	l.main.keepYielding()
+}
+
+// OpenRows notes rows that must close with the lease, and reports whether they will. If so, CloseRows must follow.
+func (l *Lease) OpenRows() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.anonymous() || l.Ended() {
+		return false
+	}
+	l.openRows++
+	return true
+}
+
+// CloseRows takes an OpenRows back.
+func (l *Lease) CloseRows() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.openRows--
+}
+
+// Totals returns what the lease's holders have done, and how many reads its cache has answered.
+func (l *Lease) Totals() (totals Totals, hits int) {
+	holders := []*Holder{&l.main}
+	l.mu.Lock()
+	hits = l.hits
+	if l.spares != nil {
+		totals = l.spares.spent
+		holders = append(holders, l.spares.live...)
+	}
+	l.mu.Unlock()
+	for _, h := range holders {
+		totals.add(h.Totals())
+	}
+	return totals, hits
+}
+
+// Repeat counts one more sending of a statement, and returns how many there have been.
+func (l *Lease) Repeat(query string) int {
+	const countedTexts = 256
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.repeats == nil {
+		l.repeats = map[string]int{}
+	}
+	if !l.anonymous() && (l.repeats[query] > 0 || len(l.repeats) < countedTexts) {
+		l.repeats[query]++
+	}
+	return l.repeats[query]
+}

@@ -1,0 +1,90 @@
+package core
+
+import (
+	"context"
+	"errors"
+
+	"github.com/dblease/dblease/lease/internal/values"
+)
+
+// A lease reads from at most one replica, through a holder that has one connection in its life, since a second might lead to a
+// server that is further behind. Once a call has needed the primary, the lease stays there.
+
+var (
+	// ErrBehind is for a read to return if another replica may do.
+	ErrBehind = errors.New("core: the replica is behind")
+
+	errOnPrimary = errors.New("core: the lease reads from the primary")
+)
+
+// ReplicaRead runs a read on a holder whose turn the caller has.
+type ReplicaRead func(*Holder) (*values.Result, error)
+
+// ReadReplica runs read on the lease's replica. The first call tries the candidates in order, for as long as they have no
+// connection free or read fails with ErrBehind. With atOnce it fails rather than wait for the turn. After any failure the primary
+// must answer.
+func (l *Lease) ReadReplica(ctx context.Context, atOnce bool, candidates func() []*Source, read ReplicaRead) (*values.Result, error) {
+	if l.onPrimary.Load() {
+		return nil, errOnPrimary
+	}
+	for h := l.replica.Load(); h != nil; h = l.replica.Load() {
+		err := h.enterReplica(ctx, atOnce)
+		if err == ErrEnded && h != l.replica.Load() {
+			continue // it was a candidate that has failed
+		}
+		if err != nil {
+			return nil, err
+		}
+		defer h.Leave()
+		if l.onPrimary.Load() || h.conn == nil || h.broken {
+			return nil, errOnPrimary
+		}
+		return read(h)
+	}
+	for _, source := range candidates() {
+		h := newHolder(source, l, OnReplica)
+		if !l.replica.CompareAndSwap(nil, h) {
+			return l.ReadReplica(ctx, atOnce, candidates, read)
+		}
+		if r, err := l.firstRead(ctx, h, read); err != ErrBehind {
+			return r, err
+		}
+	}
+	return nil, errOnPrimary
+}
+
+func (h *Holder) enterReplica(ctx context.Context, atOnce bool) error {
+	switch {
+	case !atOnce:
+		return h.enter(ctx)
+	case h.tryEnter():
+		return nil
+	}
+	return ErrOccupied
+}
+
+func (l *Lease) firstRead(ctx context.Context, h *Holder, read ReplicaRead) (r *values.Result, err error) {
+	defer h.Leave()
+	if !l.adopt(h) || l.onPrimary.Load() {
+		return nil, errOnPrimary
+	}
+	err = ErrBehind
+	if h.tryConnect(ctx) {
+		r, err = read(h)
+	}
+	if err == ErrBehind {
+		l.replica.Store(nil)
+		h.end()
+	}
+	return r, err
+}
+
+// StayOnPrimary makes the lease use the primary from now on. Its replica's connection goes back once any stream has ended.
+func (l *Lease) StayOnPrimary() {
+	if l.onPrimary.Load() || l.onPrimary.Swap(true) {
+		return
+	}
+	if h := l.replica.Load(); h != nil {
+		h.keepYielding()
+	}
+}

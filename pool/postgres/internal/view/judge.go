@@ -1,0 +1,143 @@
+package view
+
+import (
+	"context"
+
+	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres/internal/catalog"
+)
+
+const (
+	keptVerdicts = 2048
+	keptLength   = 16 << 10 // a longer statement is judged anew each time
+)
+
+// Statement is a text, with what its words and the catalog show of it. It never changes once Judge has returned it.
+type Statement struct {
+	classify.Verdict
+	Found catalog.Finding
+	SQL   string
+
+	version *version // of the schema by which it was judged
+	path    string   // the search path by which it was judged
+	private bool     // its names may mean temporary objects
+}
+
+type statementKey struct{ path, sql string }
+
+// OfBackend implements [pool.Opaque].
+func (*Statement) OfBackend() {}
+
+// AllSets returns the settings that the statement, or a function that it calls, may change.
+func (s *Statement) AllSets() classify.Settings { return s.Sets | s.Found.Sets }
+
+// OnStandby reports whether a standby would answer the statement as the primary does.
+func (s *Statement) OnStandby() bool {
+	onlyReads := s.Data && !s.Script && s.Class&^pool.Volatile == 0
+	return onlyReads && !s.OfServer && !s.Found.OfServer
+}
+
+// reliesOnPath reports whether another search path could make the statement worse than its verdict says.
+func (s *Statement) reliesOnPath() bool { return len(s.Uses) > 0 && !s.Class.Has(pool.Doubt) }
+
+// Anything returns the statement that stands for the user's own calls of pgx, which may do anything and change the schema.
+func (v *View) Anything() *Statement {
+	return &Statement{
+		Verdict: classify.Verdict{Class: pool.Doubt, Script: true}, Found: catalog.Finding{MayAlter: true},
+		version: v.schema.Current(), private: true,
+	}
+}
+
+// Nothing returns the statement that stands for a text which is only to be described.
+func (v *View) Nothing() *Statement { return &Statement{version: v.schema.Current()} }
+
+// Judge finds out what a text would do on this connection now.
+func (v *View) Judge(ctx context.Context, sql string) (*Statement, error) {
+	current := v.schema.Current()
+	if path := v.knownPath(current); path != nil && !v.alone(path) {
+		s, ok := current.Known.statements.Get(statementKey{path.text, sql})
+		if ok && (!v.pathInDoubt || !s.reliesOnPath()) {
+			return s, nil
+		}
+	}
+	if v.pathInDoubt {
+		v.forgetPath()
+		return v.Judge(ctx, sql)
+	}
+	s := &Statement{SQL: sql, version: current, Verdict: classify.Text(sqltext.Postgres, sql)}
+	shareable, err := v.complete(ctx, s)
+	if err != nil {
+		return nil, err
+	}
+	if path := v.knownPath(current); shareable && path != nil && len(sql) <= keptLength {
+		current.Known.statements.Add(statementKey{path.text, sql}, s)
+	}
+	return s, nil
+}
+
+// complete adds to a verdict from the catalog, and reports whether it then holds for other connections too.
+func (v *View) complete(ctx context.Context, s *Statement) (shareable bool, err error) {
+	l := v.link
+	switch {
+	case l.Pg.ParameterStatus("standard_conforming_strings") != "on":
+		s.Class |= pool.Doubt // the lexer may have misread a string
+		return false, nil
+	case len(s.Alters) > 0 && !s.Script:
+		return false, v.completeDDL(ctx, s)
+	case len(s.Uses) == 0:
+		return true, nil
+	}
+	// A question takes a transaction's snapshot, so there it may only come before a statement that does so anyway.
+	mayAsk := l.Idle() || !l.Failed() && s.Queries
+	basis, err := v.consult(ctx, s, mayAsk)
+	// If the server will not tell, that is no reason to refuse the statement.
+	onlyRefused := dberrors.Code(err) != "" && ctx.Err() == nil && l.Idle() && !l.Pg.IsClosed()
+	if err != nil && !onlyRefused {
+		return false, err
+	}
+	if basis != incomplete {
+		v.schema.cachesIDs.Store(s.Found.CachesIDs)
+	}
+	s.private = basis == incomplete || s.Found.Temporary
+	v.addHidden(s, basis)
+	return basis == shared, nil
+}
+
+// addHidden adds to a statement's class what its words do not show.
+func (v *View) addHidden(s *Statement, basis basis) {
+	hidden := s.Found.Class
+	if hidden.Has(pool.State) && !v.schema.options.Pooled {
+		hidden = hidden&^pool.State | pool.Doubt // another overload may be meant, and doubt refuses nothing
+	}
+	redefines := s.Script && (s.Schema || s.Replans || s.SetsPath)
+	switch {
+	case basis == incomplete && v.link.Failed() && !s.Script:
+		hidden |= pool.Volatile // it will fail
+	case basis == incomplete, redefines && s.Found.Own:
+		hidden |= pool.Doubt
+	case redefines:
+		s.Opaque = true
+	}
+	s.Class |= hidden
+	if hidden.Has(pool.Write) || s.Script && s.Found.Class.Has(pool.Doubt) {
+		s.Class &^= pool.NeedsLease
+	}
+}
+
+// completeDDL finds out whether a statement changes only a temporary table, which is of no concern to other connections.
+func (v *View) completeDDL(ctx context.Context, s *Statement) error {
+	if !v.pathSet || v.link.Failed() {
+		return nil
+	}
+	s.Uses = []classify.Use{{Kind: classify.Relation, Name: s.Alters[0]}}
+	_, err := v.consult(ctx, s, true)
+	if s.Found.Temporary && len(s.Found.Reads) == 1 {
+		s.Schema = false
+		s.Opaque = false
+		s.Replans = true
+	}
+	return err
+}

@@ -1,0 +1,182 @@
+// Package view is what one connection knows of the schema: its search path, what its holder has changed, and so what each
+// statement means and does there.
+//
+// It guarantees that what it shares with other connections is true outside any transaction, that a set of tables is never too
+// small for the schema that it has seen, and that two callers get the same Scope for a text only if the server reads it alike.
+package view
+
+import (
+	"context"
+	"sync/atomic"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/dblease/dblease/internal/schema"
+	"github.com/dblease/dblease/internal/sqltext"
+	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres/internal/catalog"
+	"github.com/dblease/dblease/pool/postgres/internal/link"
+	"github.com/dblease/dblease/pool/postgres/internal/tenant"
+)
+
+// Options says what a pool's configuration implies for its statements.
+type Options struct {
+	ReadOnly []sqltext.Name // the functions that change nothing, however they are declared
+	Pooled   bool           // a transaction pooler stands in front of the server
+	Hooked   bool           // a hook of the user's runs at each checkout, and may change the search path
+	SetsUp   bool           // the user's code runs on each new connection, and may make temporary objects
+}
+
+// Schema is what the connections of a pool have learnt. Goroutines may share it.
+type Schema struct {
+	*schema.Watch[knowledge]
+	options   Options
+	cachesIDs atomic.Bool
+}
+
+// NewSchema returns a schema of which nothing is known.
+func NewSchema(options Options) *Schema {
+	return &Schema{Watch: schema.NewWatch(newKnowledge), options: options}
+}
+
+// CachesIDs reports whether some sequence of the database is known to have a CACHE.
+func (s *Schema) CachesIDs() bool { return s.cachesIDs.Load() }
+
+// knowledge is what the pool has learnt of one version of the schema. Each field has its own lock.
+type knowledge struct {
+	catalog    catalog.Catalog
+	statements *lru.Cache[statementKey, *Statement]
+	paths      *lru.Cache[string, searchPath] // by the settings that lead to them
+}
+
+type version = schema.Version[knowledge]
+
+func newKnowledge(k *knowledge) {
+	k.statements, _ = lru.New[statementKey, *Statement](keptVerdicts) // these fail only for size 0
+	k.paths, _ = lru.New[string, searchPath](keptVerdicts)
+}
+
+// View belongs to whoever has the connection.
+type View struct {
+	// These last as long as the connection.
+	schema    *Schema
+	link      *link.Link
+	usualPath searchPath // while no holder has changed it
+	own       ownScope
+
+	// These start afresh with each holder.
+	settings tenant.Settings
+	changes  schema.Changes[knowledge]
+
+	// These also start afresh at a reset.
+	lookup
+	drift drift
+}
+
+// New returns the view of a new connection.
+func New(s *Schema, l *link.Link) *View { return &View{schema: s, link: l} }
+
+// Settings returns the tenant's settings, which the caller must not change.
+func (v *View) Settings() *tenant.Settings { return &v.settings }
+
+// UseSettings says that statements run under other settings from now on.
+func (v *View) UseSettings(settings *tenant.Settings) {
+	if settings.Path != v.settings.Path {
+		v.tenantPath = searchPath{}
+		v.ownPath.version = nil
+	}
+	v.settings = *settings
+}
+
+// Starting comes just before a statement is sent.
+func (v *View) Starting(s *Statement) {
+	if s.Schema {
+		v.changes.Altering(v.schema.Watch)
+	}
+}
+
+// Follow notes what a statement that has run may have changed.
+func (v *View) Follow(s *Statement) {
+	switch {
+	case s.Opaque, s.Class.Has(pool.Doubt), s.Class.Has(pool.Write) && v.namesInDoubt():
+		v.changes.Add(s.version, pool.AllTables())
+	case s.Class.Has(pool.Write):
+		v.changes.Add(s.version, s.Found.Writes)
+	}
+	v.NoteDrift(s)
+	v.ranUnreadCode = v.ranUnreadCode || v.drift.lasting.Has(Unseen)
+	v.pathInDoubt = v.pathInDoubt || s.Class.Has(pool.Doubt)
+	if s.Found.MayAlter {
+		v.changes.MayHaveAltered(v.schema.Watch, v.link.InTx())
+	}
+	if s.Replans {
+		v.own.renew()
+		v.unshared = nil
+	}
+	if s.SetsPath || s.Replans {
+		v.forgetPath()
+	}
+	if s.Schema || s.Class.Has(pool.Boundary) {
+		v.CrossBoundary()
+	} else if !v.link.InTx() {
+		v.settleDrift()
+	}
+}
+
+// CrossBoundary follows DDL, and anything that may commit or undo it or a change of the search path.
+func (v *View) CrossBoundary() {
+	v.settleDrift()
+	v.changes.Settle(v.schema.Watch, v.link.InTx())
+	if v.pathIsLocal {
+		v.ownPath.version = nil
+		v.pathIsLocal = v.link.InTx()
+		v.own.renew()
+	}
+}
+
+// namesInDoubt reports whether a statement's names may have meant other tables than it was judged by.
+func (v *View) namesInDoubt() bool { return v.ranUnreadCode || v.schema.options.Hooked }
+
+// Reach says what the answer to a plain read depends on.
+func (v *View) Reach(s *Statement) pool.Reach {
+	reach := pool.Reach{Repeatable: true, Tables: s.Found.Reads, Outdated: &s.version.Outdated}
+	if v.namesInDoubt() {
+		reach.Tables = pool.AllTables()
+	}
+	return reach
+}
+
+// Written returns the tables that statements may have written since it was last called outside a transaction.
+func (v *View) Written() pool.Tables { return v.changes.Take(v.schema.Watch, v.link.InTx()) }
+
+// RolledBack says that those writes have been undone.
+func (v *View) RolledBack() { v.changes.Forget() }
+
+// Reset says that the connection has been reset.
+func (v *View) Reset() {
+	v.lookup = lookup{}
+	v.drift = drift{}
+	v.own.renew()
+}
+
+// Settle announces what the holder has done to the schema, as it leaves with no transaction open. It reports whether a call of
+// Tidy would spare the next holder some work.
+func (v *View) Settle() (untidy bool) {
+	v.changes.Settle(v.schema.Watch, false)
+	return v.unshared != nil
+}
+
+// Tidy is KeepUp for a holder that is leaving, and whose temporary objects are about to go.
+func (v *View) Tidy(ctx context.Context) error {
+	v.ownPath.temporary = false
+	return v.KeepUp(ctx)
+}
+
+// Leave forgets the holder.
+func (v *View) Leave() {
+	if v.Drift() != 0 {
+		v.own.renew()
+	}
+	v.changes.Forget()
+	*v = View{schema: v.schema, link: v.link, usualPath: v.usualPath, own: v.own, changes: v.changes}
+}
