@@ -17,7 +17,8 @@ const (
 func (s *sweep) advise(r *Report) {
 	r.Notes = []string{}
 	if len(r.Results) == 0 {
-		r.Results, r.Reason = []Result{}, "Nothing was measured."
+		r.Results = []Result{}
+		r.Reason = "Nothing was measured."
 		return
 	}
 	best := slices.MaxFunc(r.Results, func(a, b Result) int { return cmp.Compare(a.RPS, b.RPS) })
@@ -70,7 +71,8 @@ func (s *sweep) noteCurve(r *Report, at int, best Result) {
 	if at > 0 {
 		smaller := r.Results[at-1]
 		gap := 1 - ratio(smaller.RPS, best.RPS)
-		if spread = max(spread, smaller.Spread); gap > tolerance {
+		spread = max(spread, smaller.Spread)
+		if gap > tolerance {
 			unsure = gap < min(spread, plain)
 		}
 	}

@@ -66,7 +66,8 @@ func (s *sweep) survey(ctx context.Context) error {
 	}
 	defer db.Close()
 	info := db.Info()
-	s.backend, s.inEffect = info.Backend, info.Config
+	s.backend = info.Backend
+	s.inEffect = info.Config
 	if s.Workload.adjust != nil {
 		if err := s.Workload.adjust(info, &s.Pool); err != nil {
 			return err
@@ -75,11 +76,14 @@ func (s *sweep) survey(ctx context.Context) error {
 	if info.Backend != dburl.Postgres || info.Config.TransactionPooling {
 		return nil
 	}
-	if s.limit, err = connlimit.Read(ctx, db); err != nil {
+	s.limit, err = connlimit.Read(ctx, db)
+	if err != nil {
 		return err
 	}
 	fit, _ := slices.BinarySearch(s.Sizes, s.limit+1)
-	if s.Sizes, s.skipped = s.Sizes[:fit], s.Sizes[fit:]; fit == 0 {
+	s.skipped = s.Sizes[fit:]
+	s.Sizes = s.Sizes[:fit]
+	if fit == 0 {
 		return fmt.Errorf("dblease: every size is above the %d connections that max_connections allows", s.limit)
 	}
 	return nil

@@ -95,7 +95,10 @@ func TestHandlerReplaysBodiesAndTellsFailuresApart(t *testing.T) {
 			seen.Store(r.Method+string(body), true)
 			if err := db.PingContext(r.Context()); err != nil {
 				lease.ServeError(w, err)
-			} else if pause(r.Context(), 5*time.Millisecond); calls.Add(1)%3 == 0 {
+				return
+			}
+			pause(r.Context(), 5*time.Millisecond)
+			if calls.Add(1)%3 == 0 {
 				panic("broken")
 			}
 		})

@@ -71,7 +71,9 @@ func (c Config) resolve() (Config, error) {
 		c.Clients = cmp.Or(c.Clients, maxClients)
 	}
 	c.Sizes = slices.Compact(slices.Sorted(slices.Values(c.Sizes)))
-	c.Clients, c.Rounds, c.Processes = cmp.Or(c.Clients, 64), cmp.Or(c.Rounds, 3), cmp.Or(c.Processes, 1)
+	c.Clients = cmp.Or(c.Clients, 64)
+	c.Rounds = cmp.Or(c.Rounds, 3)
+	c.Processes = cmp.Or(c.Processes, 1)
 	c.Duration = cmp.Or(c.Duration, 4500*time.Millisecond)
 	return c, cmp.Or(
 		within("the number of sizes", len(c.Sizes), 1, maxSizes),

@@ -146,7 +146,8 @@ func (l *load) work(ctx context.Context) {
 }
 
 func (s *stripe) failLocked(err error) {
-	if s.failed++; s.firstErr == nil {
+	s.failed++
+	if s.firstErr == nil {
 		s.firstErr = err
 	}
 }

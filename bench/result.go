@@ -65,7 +65,9 @@ func (t *tally) add(stripes []stripe, elapsed time.Duration, first, last, draine
 	for i := range stripes {
 		s := &stripes[i].counts
 		t.latency.Merge(s.latency)
-		done, t.failed, t.firstErr = done+s.done, t.failed+s.failed, cmp.Or(t.firstErr, s.firstErr)
+		done = done + s.done
+		t.failed = t.failed + s.failed
+		t.firstErr = cmp.Or(t.firstErr, s.firstErr)
 	}
 	t.rates = append(t.rates, float64(done)/elapsed.Seconds())
 	t.elapsed += elapsed

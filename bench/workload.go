@@ -101,13 +101,15 @@ func Handler(build func(*lease.DB) http.Handler, requests ...*http.Request) Work
 		return running{kinds: len(requests), request: func(ctx context.Context, n int) (err error) {
 			n %= len(requests)
 			r, w := requests[n].Clone(ctx), httptest.NewRecorder()
-			r.Body, w.Body = io.NopCloser(bytes.NewReader(bodies[n])), nil
+			r.Body = io.NopCloser(bytes.NewReader(bodies[n]))
+			w.Body = nil
 			defer func() {
 				if cause := recover(); cause != nil {
 					err = fmt.Errorf("%s %s panicked: %v", r.Method, r.URL.EscapedPath(), cause)
 				}
 			}()
-			if handler.ServeHTTP(w, r); w.Code >= http.StatusInternalServerError {
+			handler.ServeHTTP(w, r)
+			if w.Code >= http.StatusInternalServerError {
 				return fmt.Errorf("%s %s answered %d", r.Method, r.URL.EscapedPath(), w.Code)
 			}
 			return nil

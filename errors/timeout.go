@@ -77,7 +77,8 @@ func summarise(holders []Holder) []string {
 	count := map[string]int{}
 	var groups []Holder
 	for _, h := range holders {
-		if count[h.Name]++; count[h.Name] == 1 {
+		count[h.Name]++
+		if count[h.Name] == 1 {
 			groups = append(groups, h)
 		}
 	}

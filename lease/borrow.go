@@ -40,7 +40,8 @@ func (db *DB) Connx(ctx context.Context) (*sqlx.Conn, error) {
 	}
 	return conn, conn.Raw(func(driverConn any) error {
 		s := bridge.BorrowOf(driverConn).(*borrow)
-		s.acquired, s.repeated = held, true
+		s.acquired = held
+		s.repeated = true
 		return nil
 	})
 }

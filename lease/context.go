@@ -44,7 +44,8 @@ func (s *scope) Value(key any) any {
 // within returns a scope inside ctx that changes nothing yet.
 func within(ctx context.Context) scope {
 	s := scope{Context: ctx}
-	if s.outer, _ = ctx.Value(scopeKey{}).(*scope); s.outer != nil {
+	s.outer, _ = ctx.Value(scopeKey{}).(*scope)
+	if s.outer != nil {
 		s.modes = s.outer.modes
 	}
 	return s
@@ -54,7 +55,10 @@ func within(ctx context.Context) scope {
 func (db *DB) join(ctx context.Context, name string, granted modes) *scope {
 	s := within(ctx)
 	outer := s.outer.target(db)
-	s.db, s.lease, s.tx, s.granted = db, outer.home, outer.tx, granted
+	s.db = db
+	s.lease = outer.home
+	s.tx = outer.tx
+	s.granted = granted
 	if outer.home != nil && outer.home.Ref() {
 		return new(s)
 	}

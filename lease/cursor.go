@@ -25,7 +25,8 @@ type cursor struct {
 // newCursor takes over what run has returned.
 func (c *call) newCursor(r *values.Result) *cursor {
 	rows := &cursor{first: *r, stream: c.Stream}
-	if rows.chunk = &rows.first; r == &c.Result {
+	rows.chunk = &rows.first
+	if r == &c.Result {
 		rows.first = r.Copy()
 	}
 	// A write's rows tell its outcome, which the end of the lease must not hide.
@@ -42,7 +43,8 @@ func (r *cursor) Next(dest []driver.Value) error {
 		return core.ErrRowsEnded
 	}
 	for r.next >= r.chunk.Rows && !r.chunk.Done {
-		r.chunk, r.next = r.stream.Next(r.chunk), 0
+		r.chunk = r.stream.Next(r.chunk)
+		r.next = 0
 	}
 	r.next++
 	r.handed++

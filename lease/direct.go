@@ -81,7 +81,8 @@ func (c *call) selectInto(dest any) (again bool, err error) {
 	if c.Stream != nil {
 		defer c.Stream.Close(false) // only after a failure that matters more
 	}
-	if err = c.db.scan(r, dest, (*scan.Plans).Select, (*sqlx.DB).SelectContext); err != nil || r.Done {
+	err = c.db.scan(r, dest, (*scan.Plans).Select, (*sqlx.DB).SelectContext)
+	if err != nil || r.Done {
 		return false, err
 	}
 	all := reflect.ValueOf(dest).Elem()
@@ -114,7 +115,8 @@ func (db *DB) scan(r *values.Result, dest any,
 		}
 	}
 	rows := &cursor{first: *r}
-	rows.chunk, rows.first.Done = &rows.first, true
+	rows.chunk = &rows.first
+	rows.first.Done = true
 	return exact(db.DB, bridge.Replay(rows), dest, "")
 }
 

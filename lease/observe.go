@@ -60,7 +60,8 @@ func (db *DB) observe(ctx context.Context, l *core.Lease, e Event) {
 			db.warn("dblease: an observer panicked", "panic", cause)
 		}
 	}()
-	if e.mask = db.info.Mask; l != nil {
+	e.mask = db.info.Mask
+	if l != nil {
 		e.Label = l.Label()
 	}
 	for _, fn := range db.observers {

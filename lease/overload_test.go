@@ -144,7 +144,8 @@ func TestPromise18OverloadCostsOnlyTheExcess(t *testing.T) {
 func TestPromise18NobodyIsRefusedEarlyWhileCallersWait(t *testing.T) {
 	simulate(t, "a burst", pool.Config{}, 0, func(t *testing.T, s *simulation) {
 		for n := range 3 * capacity {
-			if s.visit(visit{4, 0}); n%10 == 0 {
+			s.visit(visit{4, 0})
+			if n%10 == 0 {
 				s.visit(visit{4, time.Millisecond})
 			}
 		}

@@ -60,7 +60,9 @@ func (c *call) report(err error) {
 			db.warn("dblease: a lease keeps sending one statement; fetch its rows together (N+1 queries)",
 				"lease", c.home.Name(), "times", limit, "sql", db.info.Mask(c.SQL))
 		}
-		if e.Kind, e.query = EventStatement, c.SQL; c.Op == core.Raw {
+		e.Kind = EventStatement
+		e.query = c.SQL
+		if c.Op == core.Raw {
 			return
 		}
 	case c.Op == core.Rollback:

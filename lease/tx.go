@@ -36,7 +36,9 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 		}
 	}()
 	s := within(ctx)
-	s.db, s.lease, s.tx = db, r.home, tx.tx
+	s.db = db
+	s.lease = r.home
+	s.tx = tx.tx
 	if err := fn(&s); err != nil {
 		return err
 	}
@@ -47,7 +49,8 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 func (c *call) begin(opts sql.TxOptions) (target, error) {
 	defer c.recycle()
 	err := core.CheckOptions(c.Tx, opts)
-	if c.Opts = opts; err == nil {
+	c.Opts = opts
+	if err == nil {
 		_, err = c.run()
 	}
 	return target{home: c.home, tx: c.Began}, err

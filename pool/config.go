@@ -103,7 +103,8 @@ func (c Config) Resolve() (Config, error) {
 		}
 	}
 	c.ReadOnlyFunctions = slices.Clone(c.ReadOnlyFunctions)
-	if c.Replicas = slices.Clone(c.Replicas); len(c.Replicas) > 0 {
+	c.Replicas = slices.Clone(c.Replicas)
+	if len(c.Replicas) > 0 {
 		c.ReplicaLag = cmp.Or(c.ReplicaLag, time.Second)
 	}
 	c.Timeout = cmp.Or(c.Timeout, defaultTimeout)

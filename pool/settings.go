@@ -36,7 +36,8 @@ func (s Settings) All() iter.Seq2[string, string] {
 		for rest := string(s); rest != ""; {
 			var name, value string
 			name, rest, _ = strings.Cut(rest, "\x00")
-			if value, rest, _ = strings.Cut(rest, "\x00"); !yield(name, value) {
+			value, rest, _ = strings.Cut(rest, "\x00")
+			if !yield(name, value) {
 				return
 			}
 		}

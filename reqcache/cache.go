@@ -87,7 +87,9 @@ func (c *Cache[V]) Put(key []byte, value V, size int, read Stamp) {
 	}
 	size += len(key)
 	c.bytes += size - e.size
-	e.value, e.size, e.time = value, size, read.Time
+	e.value = value
+	e.size = size
+	e.time = read.Time
 	for c.bytes > c.maxBytes() || len(c.entries) > cmp.Or(c.cfg.MaxEntries, 256) {
 		delete(c.entries, c.oldest.key)
 		c.bytes -= c.oldest.size
@@ -98,7 +100,9 @@ func (c *Cache[V]) Put(key []byte, value V, size int, read Stamp) {
 // Clear drops every entry.
 func (c *Cache[V]) Clear() {
 	clear(c.entries)
-	c.oldest, c.newest, c.bytes = nil, nil, 0
+	c.oldest = nil
+	c.newest = nil
+	c.bytes = 0
 }
 
 func (c *Cache[V]) maxBytes() int { return cmp.Or(c.cfg.MaxBytes, 1<<20) }

@@ -73,7 +73,8 @@ func (b *benchCommand) Run(ctx context.Context, out io.Writer, command *kong.Con
 		if found, err := os.Stat(b.HTML); err == nil && found.IsDir() {
 			return fmt.Errorf("--html: %s is a folder; want the name of a file", b.HTML)
 		}
-		if page, err = os.CreateTemp(filepath.Dir(b.HTML), ".dblease-*.html"); err != nil {
+		page, err = os.CreateTemp(filepath.Dir(b.HTML), ".dblease-*.html")
+		if err != nil {
 			return fmt.Errorf("--html: cannot write %s: %w", b.HTML, errors.Unwrap(err))
 		}
 		defer os.Remove(page.Name())

@@ -22,7 +22,8 @@ import (
 func (c *checkup) postgres(ctx context.Context) error {
 	var greeted uint32 // the process number that the server gave on connecting
 	p, err := postgres.Open(ctx, c.cfg, postgres.Configure(func(config *pgxpool.Config) {
-		config.MinConns, config.MinIdleConns = 0, 0
+		config.MinConns = 0
+		config.MinIdleConns = 0
 		config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec // prepares nothing that a pooler would keep
 		config.AfterConnect = func(_ context.Context, conn *pgx.Conn) error {
 			greeted = conn.PgConn().PID()
@@ -84,7 +85,8 @@ func (c *checkup) serverSettings(ctx context.Context, db *lease.DB) error {
 		if err := db.GetContext(ctx, &value, "SELECT coalesce(current_setting($1, true), 'none')", s.name); err != nil {
 			return err
 		}
-		if c.fact(s.name, value); value == s.bad {
+		c.fact(s.name, value)
+		if value == s.bad {
 			c.advise("%s is %s, so %s.", s.name, value, s.advice)
 		}
 	}

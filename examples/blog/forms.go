@@ -30,7 +30,8 @@ func readForm(w http.ResponseWriter, r *http.Request) form {
 		return strings.TrimSpace(strings.ReplaceAll(r.PostForm.Get(name), "\r\n", "\n"))
 	}
 	f := form{Action: r.URL.Path, Token: cmp.Or(field("token"), rand.Text()), Title: field("title"), Body: field("body")}
-	if f.Problem = check("text", f.Body, 2000); f.IsPost() {
+	f.Problem = check("text", f.Body, 2000)
+	if f.IsPost() {
 		f.Problem = cmp.Or(check("title", f.Title, 200), f.Problem)
 	}
 	if err != nil {
@@ -62,10 +63,12 @@ func (b *blog) submit(save func(*http.Request, form) (int64, error)) http.Handle
 			// A second click waits here for the first to commit, and then gets the ID that the first has stored.
 			const claim = `INSERT INTO submissions VALUES ($1, 0)
 				ON CONFLICT (digest) DO UPDATE SET post_id = submissions.post_id RETURNING post_id`
-			if err = b.db.GetContext(ctx, &id, claim, digest); err != nil || id != 0 {
+			err = b.db.GetContext(ctx, &id, claim, digest)
+			if err != nil || id != 0 {
 				return err
 			}
-			if id, err = save(r.WithContext(ctx), f); err == nil {
+			id, err = save(r.WithContext(ctx), f)
+			if err == nil {
 				_, err = b.db.ExecContext(ctx, "UPDATE submissions SET post_id = $1 WHERE digest = $2", id, digest)
 			}
 			return err

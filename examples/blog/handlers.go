@@ -85,7 +85,8 @@ func (b *blog) list(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	if len(page.Posts) > postsPerPage { // the extra row shows that there is another page
-		page.Posts, page.More = page.Posts[:postsPerPage], page.Posts[postsPerPage-1].ID
+		page.Posts = page.Posts[:postsPerPage]
+		page.More = page.Posts[postsPerPage-1].ID
 	}
 	for i := range page.Posts {
 		if err := b.findAuthor(r, &page.Posts[i]); err != nil { // each author is read once; repeats come from the cache
@@ -110,7 +111,8 @@ func (b *blog) show(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	if len(page.Comments) > commentsPerPage {
-		page.Comments, page.More = page.Comments[:commentsPerPage], page.Comments[commentsPerPage-1].ID
+		page.Comments = page.Comments[:commentsPerPage]
+		page.More = page.Comments[commentsPerPage-1].ID
 	}
 	return b.pages.ExecuteTemplate(w, "post", page)
 }

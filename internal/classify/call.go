@@ -36,7 +36,8 @@ func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
 			c.OfServer = true
 			return pool.Volatile
 		case special:
-			c.wrote, c.lasting = c.wrote || class.Has(pool.Write), c.lasting || class.Has(pool.Write)
+			c.wrote = c.wrote || class.Has(pool.Write)
+			c.lasting = c.lasting || class.Has(pool.Write)
 			return class
 		}
 	}
@@ -51,7 +52,8 @@ func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
 func builtIn(name sqltext.Name) bool { return name.Schema == "" || name.Schema == "pg_catalog" }
 
 func (c *classifier) lastWrite() pool.Class {
-	c.OfServer, c.AsksLastWrite = true, true
+	c.OfServer = true
+	c.AsksLastWrite = true
 	if c.wrote {
 		return pool.Volatile
 	}

@@ -101,10 +101,12 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 	c := classifier{dialect: dialect}
 	count, needsLease, lasting := 0, false, false
 	for s := range dialect.StatementsKeeping(src, valueMatters) {
-		c.Midway, c.Restarts = c.Midway || c.Commits, c.Commits || c.RollsBack
+		c.Midway = c.Midway || c.Commits
+		c.Restarts = c.Commits || c.RollsBack
 		c.lasting = false
 		class := c.statement(s.Tokens)
-		if count++; count == 1 {
+		count++
+		if count == 1 {
 			c.First = s.Text
 			c.Data = s.Tokens[0].Is("select", "with", "values", "table", "(", "insert", "update", "delete", "replace")
 			c.Pragma = s.Tokens[:min(len(s.Tokens), 4)].Index("pragma") >= 0
@@ -117,7 +119,8 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 	if needsLease && !lasting {
 		c.Class |= pool.NeedsLease
 	}
-	if c.Script = count > 1; count != 1 {
+	c.Script = count > 1
+	if count != 1 {
 		c.Class |= pool.Volatile
 	}
 	if c.RollsBack && !c.Script {
@@ -139,7 +142,8 @@ func Body(src string) Verdict {
 func StableBody(src string) Verdict {
 	c := classifier{dialect: sqltext.Postgres, wrote: true, procedural: true}
 	for s := range c.dialect.StatementsKeeping(src, valueMatters) {
-		if c.Class |= c.query(s.Tokens) &^ pool.NeedsLease; s.Tokens.Index("execute", "call") >= 0 {
+		c.Class |= c.query(s.Tokens) &^ pool.NeedsLease
+		if s.Tokens.Index("execute", "call") >= 0 {
 			c.Class |= pool.Doubt
 		}
 	}
@@ -180,13 +184,15 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		}
 		return class | pool.Locks
 	case verb.Is("prepare", "deallocate", "discard"):
-		c.Prepares, c.Replans = true, c.Replans || !verb.Is("prepare")
+		c.Prepares = true
+		c.Replans = c.Replans || !verb.Is("prepare")
 		return onlyState
 	case verb.Is("set", "reset", "listen", "unlisten", "load", "attach", "detach"):
 		c.Listens = c.Listens || verb.Is("listen")
 		return onlyState
 	case verb.Is("vacuum", "analyze", "analyse", "reindex", "cluster"):
-		c.Steps, c.Opaque = true, true // each table may have a transaction of its own
+		c.Steps = true
+		c.Opaque = true // each table may have a transaction of its own
 		c.target(ts, 1)
 		return pool.Write
 	case verb.Is("notify", "checkpoint"):
@@ -199,10 +205,12 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		c.Inserts, _ = c.dialect.NameAt(ts, 1)
 		return c.write(ts, 1, true)
 	case verb.Is("truncate", "refresh", "grant", "revoke", "comment", "copy"):
-		c.lasting, c.Opaque = true, true
+		c.lasting = true
+		c.Opaque = true
 		return pool.Write
 	case verb.Is("do", "call"):
-		if c.Schema = c.Schema || verb.Is("do"); verb.Is("call") {
+		c.Schema = c.Schema || verb.Is("do")
+		if verb.Is("call") {
 			c.query(ts[1:])
 		}
 		c.Steps = c.Steps || slices.ContainsFunc(ts, mayCommit)
@@ -249,14 +257,18 @@ func (c *classifier) boundary(ts sqltext.Tokens) pool.Class {
 		return pool.Boundary | pool.NeedsLease
 	case verb.Is("release"), ts.Index("to") > 0:
 	case ts.Has("and", "chain"):
-		c.Commits, c.Chains = c.Commits || verb.Is("commit", "end"), true
+		c.Commits = c.Commits || verb.Is("commit", "end")
+		c.Chains = true
 	case ts.At(1).Is("prepared"):
-		c.lasting, c.Opaque = true, true
+		c.lasting = true
+		c.Opaque = true
 		return pool.Write
 	case verb.Is("rollback", "abort"):
-		c.inTx, c.RollsBack = false, true
+		c.inTx = false
+		c.RollsBack = true
 	default:
-		c.inTx, c.Commits = false, true
+		c.inTx = false
+		c.Commits = true
 	}
 	return pool.Boundary
 }
@@ -280,7 +292,8 @@ func (c *classifier) definition(ts sqltext.Tokens) pool.Class {
 		case ts[0].Is("create") && head.Index("index") > 0:
 			at = ts.Index("on") + 1
 		case ts.At(1).Is("table") && !ts[0].Is("create") && (ts[0].Is("alter") || ts.Index(",") < 0):
-			if at = 2; ts.At(2).Is("if") {
+			at = 2
+			if ts.At(2).Is("if") {
 				at = 4
 			}
 		}
@@ -289,8 +302,10 @@ func (c *classifier) definition(ts sqltext.Tokens) pool.Class {
 		} else if name := c.target(ts, at); c.First == "" {
 			c.Alters = []sqltext.Name{name}
 		}
-		if c.Replans = c.Replans || !c.lasting; c.lasting || c.dialect == sqltext.SQLite {
-			c.Schema, c.Opaque = true, true
+		c.Replans = c.Replans || !c.lasting
+		if c.lasting || c.dialect == sqltext.SQLite {
+			c.Schema = true
+			c.Opaque = true
 		}
 		c.lasting = c.lasting || ts[0].Is("drop") // a script that tidies up loses nothing
 		return class&^pool.NeedsLease | pool.Write

@@ -14,7 +14,8 @@ func (c *classifier) pragma(ts sqltext.Tokens) pool.Class {
 	name, value, assigns := ts.At(at).Value(), ts.At(at+2).Value(), len(ts) > at+1
 	switch name {
 	case "optimize", "wal_checkpoint", "incremental_vacuum":
-		c.lasting, c.Opaque = true, true
+		c.lasting = true
+		c.Opaque = true
 		return pool.Write
 	case "table_info", "table_xinfo", "table_list", "index_list", "index_info", "index_xinfo", "foreign_key_list",
 		"foreign_key_check", "integrity_check", "quick_check":
@@ -27,13 +28,15 @@ func (c *classifier) pragma(ts sqltext.Tokens) pool.Class {
 	on := value == "on" || value == "1" || value == "true" || value == "yes"
 	if name == "foreign_keys" {
 		if !c.Class.Has(pool.Boundary) {
-			c.KeysOn, c.KeysOff = c.KeysOn || on, c.KeysOff || !on
+			c.KeysOn = c.KeysOn || on
+			c.KeysOff = c.KeysOff || !on
 		}
 		c.KeysOffInTx = c.KeysOffInTx || c.inTx && !on && !c.KeysOff
 	}
 	switch {
 	case name == "user_version", name == "application_id", name == "schema_version":
-		c.lasting, c.Opaque = true, true
+		c.lasting = true
+		c.Opaque = true
 		return pool.Write
 	case name == "foreign_keys" && on, name == "journal_mode" && value == "wal", name == "busy_timeout":
 		return pool.State // start-up code sends these by habit, and the pool has already seen to them

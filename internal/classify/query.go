@@ -30,11 +30,13 @@ func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 			relation = atRelation && t.Is("(") && call < 0
 			stack, call = append(stack, group{open: i, call: call, from: relation}), -1
 		case t.Is(")", "]") && len(stack) > 1:
-			if stack = stack[:len(stack)-1]; g.call >= 0 && !namesCTE(ts, g.call, i, stack[len(stack)-1].from) {
+			stack = stack[:len(stack)-1]
+			if g.call >= 0 && !namesCTE(ts, g.call, i, stack[len(stack)-1].from) {
 				class |= c.call(ts, *g, i)
 			}
 		case t.Is(","):
-			g.commas, relation = g.commas+1, g.from
+			g.commas = g.commas + 1
+			relation = g.from
 		case t.Kind == sqltext.Punct:
 			i = c.punctuation(ts, i)
 		case t.Kind == sqltext.String:
@@ -121,7 +123,9 @@ func (c *classifier) keyword(ts sqltext.Tokens, i int, g *group) pool.Class {
 			c.Replans = true
 			return pool.State
 		}
-		c.Schema, c.Opaque, c.lasting = true, true, true
+		c.Schema = true
+		c.Opaque = true
+		c.lasting = true
 		return pool.Write
 	}
 	return 0
@@ -199,7 +203,8 @@ func targetOf(ts sqltext.Tokens, i int) int {
 		ts.At(i-1).Is(".", "as", "do", "then", "or", ",", "select", "for", "key") {
 		return 0
 	}
-	if i++; ts.At(i).Is("or") && verb.Is("insert", "update") { // SQLite's conflict clause
+	i++
+	if ts.At(i).Is("or") && verb.Is("insert", "update") { // SQLite's conflict clause
 		i += 2
 	}
 	switch {
@@ -210,7 +215,8 @@ func targetOf(ts sqltext.Tokens, i int) int {
 		return 0
 	}
 	if ts.At(i).Is("only") {
-		if i++; ts.At(i).Is("(") {
+		i++
+		if ts.At(i).Is("(") {
 			i++
 		}
 	}
@@ -224,7 +230,8 @@ func targetOf(ts sqltext.Tokens, i int) int {
 func (c *classifier) write(ts sqltext.Tokens, i int, onlyInserts bool) pool.Class {
 	name := c.target(ts, i)
 	if c.dialect == sqltext.Postgres && name.Name == "pg_settings" && builtIn(name) {
-		c.SetsPath, c.lasting = true, false
+		c.SetsPath = true
+		c.lasting = false
 		c.setUnknown()
 		return pool.State
 	}
@@ -244,5 +251,6 @@ func (c *classifier) use(u Use) {
 	if c.used == nil {
 		c.used = map[Use]bool{}
 	}
-	c.used[u], c.Uses = true, append(c.Uses, u)
+	c.used[u] = true
+	c.Uses = append(c.Uses, u)
 }

@@ -79,7 +79,8 @@ func (t *transaction) follow(ts sqltext.Tokens) (ended, began bool) {
 	case ts.Has("and", "chain"):
 		return wasOpen, wasOpen
 	default:
-		t.open, t.savepoints = false, nil
+		t.open = false
+		t.savepoints = nil
 	}
 	return wasOpen && !t.open, !wasOpen && t.open
 }

@@ -23,7 +23,8 @@ import (
 type tally []string
 
 func (t *tally) Scan(src any) error {
-	if *t = append(*t, fmt.Sprint(src)); reflect.TypeOf(src) == reflect.TypeFor[float64]() {
+	*t = append(*t, fmt.Sprint(src))
+	if reflect.TypeOf(src) == reflect.TypeFor[float64]() {
 		return errors.New("no floats")
 	}
 	return nil
@@ -65,7 +66,8 @@ func TestTheDirectPathCannotBeToldFromTheBridge(t *testing.T) {
 		f.request(func(ctx context.Context) {
 			rapid.Check(t, func(t *rapid.T) {
 				for range 30 {
-					if f.DB.DB = safe; rapid.Bool().Draw(t, "unsafe") {
+					f.DB.DB = safe
+					if rapid.Bool().Draw(t, "unsafe") {
 						f.DB.DB = safe.Unsafe()
 					}
 					f.Mapper = rapid.SampledFrom(mappers).Draw(t, "mapper")

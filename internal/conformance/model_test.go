@@ -63,7 +63,8 @@ func (m *machine) run(ctx context.Context, depth int, program []step) {
 	for i, s := range program {
 		if s.Body != nil {
 			err := m.inTx(ctx, depth, func(ctx context.Context) error {
-				if m.run(ctx, depth+1, s.Body); s.Commit {
+				m.run(ctx, depth+1, s.Body)
+				if s.Commit {
 					return nil
 				}
 				return errUndo
@@ -97,16 +98,19 @@ func plainRun(t require.TestingT, db *sqlx.DB, program []step) []string {
 		if depth == 0 {
 			tx, err = conn.BeginTx(ctx, nil)
 			require.NoError(t, err)
-			if err = body(ctx); err == nil {
+			err = body(ctx)
+			if err == nil {
 				return tx.Commit()
 			}
 			require.NoError(t, tx.Rollback())
 			return err
 		}
-		if _, err = tx.Exec("SAVEPOINT s"); err != nil {
+		_, err = tx.Exec("SAVEPOINT s")
+		if err != nil {
 			return err
 		}
-		if err = body(ctx); err == nil {
+		err = body(ctx)
+		if err == nil {
 			_, err = tx.Exec("RELEASE s")
 		}
 		if err != nil {

@@ -188,7 +188,8 @@ func TestRetryTx(t *testing.T) {
 		attempts := func(ctx context.Context, first func(context.Context) error) (n, rollbacks int) {
 			_ = f.RetryTx(ctx, nil, func(ctx context.Context) error {
 				f.AfterRollback(ctx, func() { rollbacks++ })
-				if n++; n == 1 {
+				n++
+				if n == 1 {
 					return first(ctx)
 				}
 				return nil

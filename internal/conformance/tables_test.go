@@ -83,7 +83,8 @@ func drawSchema(t *rapid.T, b testdb.Backend) (ddl, readable, writable []string)
 		table, other := fmt.Sprint("t", i), fmt.Sprint("t", rapid.IntRange(0, max(i-1, 0)).Draw(t, "other"))
 		kind := rapid.SampledFrom([]string{"plain", "cascade", "set null", "trigger", "generated", "special"}).Draw(t, "kind")
 		const create = "CREATE TABLE %[1]s (id INT PRIMARY KEY, n INT"
-		switch readable, writable = append(readable, table), append(writable, table); {
+		readable, writable = append(readable, table), append(writable, table)
+		switch {
 		case i == 0, kind == "plain":
 			add(create+")", "", table)
 		case kind == "cascade", kind == "set null":

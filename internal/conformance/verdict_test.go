@@ -36,7 +36,8 @@ func (f *fixture) judge(query string, args ...any) (v verdict) {
 	f.request(func(ctx context.Context) {
 		f.text(ctx, count)
 		hit, hits := f.cached(ctx, query, args...), f.Totals(ctx).CacheHits
-		switch f.text(ctx, count); {
+		f.text(ctx, count)
+		switch {
 		case !f.Yield(ctx):
 			v = pins
 		case f.Totals(ctx).CacheHits == hits:

@@ -18,7 +18,8 @@ var (
 func (u URL) File() (path string, err error) {
 	path, query, _ := strings.Cut(u.Rest, "?")
 	if u.Scheme != "" {
-		if path, err = url.PathUnescape(path); err != nil {
+		path, err = url.PathUnescape(path)
+		if err != nil {
 			return "", errors.New("dblease: DATABASE_URL has a % that starts no escape; write %25")
 		}
 		if rest, ok := strings.CutPrefix(path, "//"); ok {

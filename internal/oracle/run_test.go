@@ -186,10 +186,13 @@ func (r *run) playOnSpare(at scene, s step) {
 // fit changes a step into one that makes sense in its scene, so that the generator and the shrinker need not care.
 func (r *run) fit(at scene, s step) step {
 	if !at.target.offers(s.Do) {
-		if len(s.SQL) > 1 || strings.HasSuffix(s.Do, "COPY") {
+		switch {
+		case len(s.SQL) > 1 || strings.HasSuffix(s.Do, "COPY"):
 			s.Do = "script"
-		} else if s.Do = "Query"; at.target.sql == nil {
+		case at.target.sql == nil:
 			s.Do = "pgx.Query"
+		default:
+			s.Do = "Query"
 		}
 	}
 	inRaw := strings.HasPrefix(s.Do, "Raw")

@@ -41,19 +41,26 @@ func newField(t reflect.Type, path []int) field {
 	if f.pointer {
 		t = t.Elem()
 	}
-	switch f.typ = t; {
+	f.typ = t
+	switch {
 	case isScanner(t):
 		f.kind = scanner
 	case reflect.Zero(t).CanInt():
-		f.kind, f.min, f.max = signed, math.MinInt64>>(64-t.Bits()), math.MaxInt64>>(64-t.Bits())
+		f.kind = signed
+		f.min = math.MinInt64 >> (64 - t.Bits())
+		f.max = math.MaxInt64 >> (64 - t.Bits())
 	case reflect.Zero(t).CanUint() && t.Kind() != reflect.Uintptr:
-		f.kind, f.max = unsigned, math.MaxInt64>>max(63-t.Bits(), 0)
+		f.kind = unsigned
+		f.max = math.MaxInt64 >> max(63-t.Bits(), 0)
 	case t.Kind() == reflect.Float64:
-		f.kind, f.min, f.max = float, math.MinInt64, math.MaxInt64
+		f.kind = float
+		f.min = math.MinInt64
+		f.max = math.MaxInt64
 	case t.Kind() == reflect.String:
 		f.kind = text
 	case t == reflect.TypeFor[bool]():
-		f.kind, f.max = boolean, 1
+		f.kind = boolean
+		f.max = 1
 	case t == reflect.TypeFor[[]byte]():
 		f.kind = blob
 	case t == reflect.TypeFor[time.Time]():

@@ -18,6 +18,9 @@ import (
 // plansPerType bounds the column lists remembered for one destination type.
 const plansPerType = 16
 
+// longestName bounds the memory of a kept plan. SQLite names a column after its whole expression.
+const longestName = 1 << 10
+
 // Rows is a result that has been read whole.
 type Rows struct {
 	Columns []string
@@ -84,7 +87,8 @@ func (ps *Plans) Select(mapper *reflectx.Mapper, dest any, rows Rows) (done bool
 			element.SetZero()
 		}
 		if err := p.scan(element, rows.Values[i*width:][:width]); err != nil {
-			if slice.SetLen(i); i == 0 && wasNil {
+			slice.SetLen(i)
+			if i == 0 && wasNil {
 				slice.SetZero()
 			}
 			return true, err
@@ -102,6 +106,9 @@ func (ps *Plans) plan(mapper *reflectx.Mapper, t reflect.Type, columns []string)
 		}
 	}
 	p := newPlan(mapper, t, columns)
+	if slices.ContainsFunc(columns, func(name string) bool { return len(name) > longestName }) {
+		return p
+	}
 	ps.byType.Store(t, append([]*plan{p}, known[:min(len(known), plansPerType-1)]...))
 	return p
 }
@@ -122,7 +129,8 @@ func newPlan(mapper *reflectx.Mapper, t reflect.Type, columns []string) *plan {
 		at := t
 		for _, i := range path {
 			step := reflectx.Deref(at).Field(i)
-			if at = step.Type; !step.IsExported() && at.Kind() != reflect.Struct {
+			at = step.Type
+			if !step.IsExported() && at.Kind() != reflect.Struct {
 				return p
 			}
 			p.allocates = p.allocates || at.Kind() == reflect.Pointer || at.Kind() == reflect.Map

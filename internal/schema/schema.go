@@ -110,7 +110,8 @@ type Changes[K any] struct {
 
 // Add notes a statement's tables, as the given version has them.
 func (c *Changes[K]) Add(by *Version[K], tables pool.Tables) {
-	c.tables, c.since = Union(c.tables, tables...), cmp.Or(c.since, by)
+	c.tables = Union(c.tables, tables...)
+	c.since = cmp.Or(c.since, by)
 }
 
 // Peek returns the tables so far. The result is valid until the next call.
@@ -121,7 +122,8 @@ func (c *Changes[K]) Peek() pool.Tables { return c.tables }
 func (c *Changes[K]) Take(w *Watch[K], inTx bool) pool.Tables {
 	tables, since := c.tables, c.since
 	if !inTx {
-		c.tables, c.since = tables[:0], nil
+		c.tables = tables[:0]
+		c.since = nil
 	}
 	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || time.Since(w.epoch)-time.Duration(w.looked.Load()) > trustFor) {
 		return pool.AllTables()
@@ -161,7 +163,8 @@ func (c *Changes[K]) Settle(w *Watch[K], inTx bool) {
 	if !c.altering {
 		return
 	}
-	if w.Advance(); !inTx {
+	w.Advance()
+	if !inTx {
 		c.altering = false
 		w.altering.Add(-1)
 	}

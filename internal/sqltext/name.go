@@ -76,7 +76,8 @@ func unescape(text string) string {
 	var out strings.Builder
 	for {
 		before, rest, found := strings.Cut(text, `\`)
-		if out.WriteString(before); !found {
+		out.WriteString(before)
+		if !found {
 			return out.String()
 		}
 		digits := rest[:min(len(rest), 4)]
@@ -98,7 +99,8 @@ func unescape(text string) string {
 func (d Dialect) NameAt(ts Tokens, i int) (name Name, end int) {
 	for ts.At(i).IsName() || d == SQLite && ts.At(i).Kind == String {
 		name = Name{name.Name, d.Spell(ts[i])}
-		if i++; !ts.At(i).Is(".") {
+		i++
+		if !ts.At(i).Is(".") {
 			return name, i
 		}
 		i++

@@ -38,7 +38,8 @@ func (th *thinner) add(ts Tokens, t Token) Tokens {
 	case (t.Text == ")" || t.Text == "]") && len(th.lists) > 1:
 		th.lists = th.lists[:len(th.lists)-1]
 	case t.Text == ",":
-		if l.items++; l.items > longList && th.repeats(l, ts[l.start:]) {
+		l.items++
+		if l.items > longList && th.repeats(l, ts[l.start:]) {
 			return ts[:l.start]
 		}
 		l.start = len(ts) + 1
@@ -53,13 +54,15 @@ func (th *thinner) repeats(l *list, item Tokens) bool {
 		return false
 	}
 	if l.shapes == nil {
-		l.shapes, th.seed = map[uint64]bool{}, cmp.Or(th.seed, maphash.MakeSeed())
+		l.shapes = map[uint64]bool{}
+		th.seed = cmp.Or(th.seed, maphash.MakeSeed())
 	}
 	var shape maphash.Hash
 	shape.SetSeed(th.seed)
 	exact := false
 	for _, t := range item {
-		if exact = exact || th.matters != nil && th.matters(t); exact || !isValue(t) {
+		exact = exact || th.matters != nil && th.matters(t)
+		if exact || !isValue(t) {
 			_, _ = shape.WriteString(t.Text) // a hash never fails
 			_ = shape.WriteByte(0)
 		}

@@ -18,7 +18,8 @@ import (
 func Bouncer(t testing.TB, database, mode string, size int, settings ...string) string {
 	program, err := exec.LookPath("pgbouncer")
 	if err != nil {
-		if program, err = exec.LookPath("/usr/sbin/pgbouncer"); err != nil {
+		program, err = exec.LookPath("/usr/sbin/pgbouncer")
+		if err != nil {
 			Missing(t, "pgbouncer")
 		}
 	}

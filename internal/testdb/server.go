@@ -64,10 +64,12 @@ func (s *Server) NewStandby() (*Server, error) {
 
 func newServer(program string, args ...string) (s *Server, err error) {
 	s = &Server{}
-	if s.bin, err = findBinaries(); err != nil {
+	s.bin, err = findBinaries()
+	if err != nil {
 		return nil, err
 	}
-	if s.Dir, err = ServerDir(); err != nil {
+	s.Dir, err = ServerDir()
+	if err != nil {
 		return nil, err
 	}
 	s.Addr = FreeAddr()

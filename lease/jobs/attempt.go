@@ -49,11 +49,13 @@ func (d *dispatcher) launch(j claimed, stopping bool) {
 	d.held[j.ID] = a
 	switch {
 	case stopping:
-		a.collected, a.verdict = true, &verdict{}
+		a.collected = true
+		a.verdict = &verdict{}
 	case j.Attempts > j.MaxAttempts:
 		const text = "its last attempt never ended: the process died, or could not renew its claim"
 		d.db.Logger().Error("dblease: a job has failed for good", "job", j.Kind, "id", j.ID, "error", text)
-		a.collected, a.verdict = true, &verdict{failed: true, text: text}
+		a.collected = true
+		a.verdict = &verdict{failed: true, text: text}
 	default:
 		d.active++
 		d.busy[j.Kind]++
@@ -70,7 +72,8 @@ func (r *Runner) work(ctx context.Context, a *attempt, ended chan<- *attempt) {
 			if !isError {
 				cause = fmt.Errorf("%v", value)
 			}
-			a.err, a.stack = fmt.Errorf("panic: %w", cause), debug.Stack()
+			a.err = fmt.Errorf("panic: %w", cause)
+			a.stack = debug.Stack()
 		}
 		a.cause = context.Cause(ctx)
 		a.cancel(nil)

@@ -33,8 +33,10 @@ func ConfigFromEnv() (Config, error) {
 }
 
 func (c Config) resolve() (Config, error) {
-	c.Concurrency, c.PollInterval = cmp.Or(c.Concurrency, 1), cmp.Or(c.PollInterval, time.Second)
-	c.ClaimTimeout, c.Grace = cmp.Or(c.ClaimTimeout, time.Minute), cmp.Or(c.Grace, 10*time.Second)
+	c.Concurrency = cmp.Or(c.Concurrency, 1)
+	c.PollInterval = cmp.Or(c.PollInterval, time.Second)
+	c.ClaimTimeout = cmp.Or(c.ClaimTimeout, time.Minute)
+	c.Grace = cmp.Or(c.Grace, 10*time.Second)
 	c.Backoff = cmp.Or(c.Backoff, time.Second)
 	switch {
 	case c.Concurrency < 1 || c.Concurrency > maxConcurrency:

@@ -73,7 +73,8 @@ func millis(d time.Duration) int64 {
 // own runs one of the runner's statements. They are written for read committed, and would conflict at a stricter level.
 func (q *databaseQueue) own(ctx context.Context, send func(context.Context) error) error {
 	return q.db.Run(&core.Own{Context: ctx}, ownName, func(ctx context.Context) error {
-		if ctx = (&core.Own{Context: ctx, Settings: q.planner}); q.strict {
+		ctx = (&core.Own{Context: ctx, Settings: q.planner})
+		if q.strict {
 			return q.db.InTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted}, func(ctx context.Context) error {
 				return send(&core.Own{Context: ctx, Settings: q.planner}) // a statement's settings must be its transaction's
 			})
@@ -97,11 +98,13 @@ func (q *databaseQueue) add(ctx context.Context, _ *lease.DB, b batch) (err erro
 	case b.tx == nil:
 		err = q.db.InTx(ctx, nil, func(ctx context.Context) error { return q.insert(ctx, q.db, b, parts) })
 	default:
-		if _, err = b.tx.ExecContext(ctx, "SAVEPOINT dblease_jobs"); err != nil {
+		_, err = b.tx.ExecContext(ctx, "SAVEPOINT dblease_jobs")
+		if err != nil {
 			return err
 		}
 		end := "RELEASE dblease_jobs"
-		if err = q.insert(ctx, b.tx, b, parts); err != nil {
+		err = q.insert(ctx, b.tx, b, parts)
+		if err != nil {
 			end = "ROLLBACK TO dblease_jobs; " + end
 		}
 		_, endErr := b.tx.ExecContext(context.WithoutCancel(ctx), end)
@@ -118,8 +121,11 @@ func split(args []string) (parts [][]string) {
 	const partBytes = 8 << 20
 	start, size := 0, 0
 	for i, text := range args {
-		if size += len(text); size >= partBytes || i == len(args)-1 {
-			parts, start, size = append(parts, args[start:i+1]), i+1, 0
+		size += len(text)
+		if size >= partBytes || i == len(args)-1 {
+			parts = append(parts, args[start:i+1])
+			start = i + 1
+			size = 0
 		}
 	}
 	return parts
@@ -135,7 +141,8 @@ func (q *databaseQueue) insert(ctx context.Context, into sqlx.ExecerContext, b b
 		if b.key != "" {
 			query, args = q.sql.addUnique, append(args, b.key)
 		} else if len(part) > 1 {
-			query, args[1] = q.sql.addMany, asJSON(part)
+			query = q.sql.addMany
+			args[1] = asJSON(part)
 		}
 		if _, err := into.ExecContext(ctx, query, args...); err != nil {
 			return err
@@ -185,7 +192,8 @@ func (q *databaseQueue) enter(ctx context.Context, s *schedule, window int64) er
 // storedKinds lists the values of the column kind that a runner wants, each with its room.
 func storedKinds(w wanted) (kinds []string, rooms []int64) {
 	for kind, room := range w.room {
-		if kinds, rooms = append(kinds, kind), append(rooms, int64(room)); w.carried {
+		kinds, rooms = append(kinds, kind), append(rooms, int64(room))
+		if w.carried {
 			kinds, rooms = append(kinds, carriedPrefix+kind), append(rooms, int64(room))
 		}
 	}
@@ -210,7 +218,8 @@ func (q *databaseQueue) claim(ctx context.Context, by claimant, w wanted, n int,
 			return q.db.SelectContext(ctx, &jobs, q.sql.claim, kinds, by.token, millis(by.timeout), n, rooms, append([]int64{}, done...))
 		}
 		var first []int64
-		if _, err = byID[int64](ctx, q, q.sql.finish, done, by.token); err == nil {
+		_, err = byID[int64](ctx, q, q.sql.finish, done, by.token)
+		if err == nil {
 			err = q.db.SelectContext(ctx, &first, q.sql.first, asJSON(kinds), n, asJSON(rooms))
 		}
 		if err == nil {

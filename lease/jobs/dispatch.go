@@ -38,7 +38,8 @@ func (d *dispatcher) serve(ctx context.Context) {
 		wait := d.pass(d.patient, ctx)
 		select {
 		case <-changed:
-			changed, d.eager = d.queue.changes().wait(), true
+			changed = d.queue.changes().wait()
+			d.eager = true
 		case a := <-d.ended:
 			d.collect(a)
 		case <-time.After(wait):
@@ -52,7 +53,8 @@ func (d *dispatcher) collect(a *attempt) {
 	for {
 		d.active--
 		d.busy[a.Kind]--
-		a.collected, a.verdict = true, d.judge(a)
+		a.verdict = d.judge(a)
+		a.collected = true
 		select {
 		case a = <-d.ended:
 		default:
@@ -110,7 +112,8 @@ func (d *dispatcher) release(ctx context.Context) error {
 // finish tells the queue of the jobs that have succeeded.
 func (d *dispatcher) finish(ctx context.Context) (err error) {
 	if done := d.succeeded(); len(done) > 0 {
-		if err = d.queue.finish(ctx, d.me, done); err == nil {
+		err = d.queue.finish(ctx, d.me, done)
+		if err == nil {
 			d.forget(done)
 		}
 	}

@@ -73,12 +73,15 @@ func (k *Kind[T]) EnqueueMany(ctx context.Context, args []T, opts ...Option) (er
 		return nil
 	}
 	for i := range args {
-		if o.args[i], err = k.encode(args[i]); err != nil {
+		o.args[i], err = k.encode(args[i])
+		if err != nil {
 			return err
 		}
 	}
-	if o.attempts = min(o.attempts, math.MaxInt32-1); o.unique != nil {
-		o.args, o.key = o.args[:1], uniqueKey(k.name, *o.unique)
+	o.attempts = min(o.attempts, math.MaxInt32-1)
+	if o.unique != nil {
+		o.args = o.args[:1]
+		o.key = uniqueKey(k.name, *o.unique)
 	}
 	return k.runner.queue.add(ctx, k.runner.db, *o.batch)
 }

@@ -87,7 +87,8 @@ func (o *oldProcess) restart() error {
 	return o.InTx(o.t.Context(), &sql.TxOptions{Isolation: sql.LevelReadCommitted}, func(ctx context.Context) error {
 		var version int
 		_, err := o.ExecContext(ctx, o.backend.Pick("SELECT 1", fmt.Sprintf("SELECT pg_advisory_xact_lock(%d)", 0x64626c65617365)))
-		if err = errors.Join(err, o.GetContext(ctx, &version, o.sql(oldVersion))); err == nil && version != 1 {
+		err = errors.Join(err, o.GetContext(ctx, &version, o.sql(oldVersion)))
+		if err == nil && version != 1 {
 			return fmt.Errorf("the tables have format version %d", version)
 		}
 		return err

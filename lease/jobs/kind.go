@@ -53,7 +53,8 @@ func isText(s string) bool { return utf8.ValidString(s) && !strings.ContainsRune
 // below 1.
 func (k *Kind[T]) Limit(n int) *Kind[T] {
 	return k.adjust(func(h *handler) error {
-		if h.limit = n; n < 1 {
+		h.limit = n
+		if n < 1 {
 			return fmt.Errorf("dblease: the Limit of the job %q is %d; want 1 or more", k.name, n)
 		}
 		return nil
@@ -64,7 +65,8 @@ func (k *Kind[T]) Limit(n int) *Kind[T] {
 // from [Snooze]. Zero, the default, means no timeout.
 func (k *Kind[T]) Timeout(d time.Duration) *Kind[T] {
 	return k.adjust(func(h *handler) error {
-		if h.timeout = d; d < 0 {
+		h.timeout = d
+		if d < 0 {
 			return fmt.Errorf("dblease: the Timeout of the job %q is %v; want 0 or more", k.name, d)
 		}
 		return nil

@@ -66,7 +66,8 @@ func (q *processQueue) add(ctx context.Context, db *lease.DB, b batch) error {
 		q.mu.Lock()
 		defer q.mu.Unlock()
 		q.promised -= places
-		if q.open[b.key]--; q.open[b.key] <= 0 {
+		q.open[b.key]--
+		if q.open[b.key] <= 0 {
 			delete(q.open, b.key)
 		}
 		if !commit || q.holdsLocked(b.key) {
@@ -102,11 +103,13 @@ func (q *processQueue) promise(b batch) (places int, kept, first bool) {
 	}
 	taken := len(q.pending) + q.promised
 	if places > 0 && taken+places > processLimit {
-		first, q.full = !q.full, true
+		first = !q.full
+		q.full = true
 		return 0, false, first
 	}
 	q.full = q.full && taken > processLimit/2
-	if q.promised += places; b.key != "" {
+	q.promised += places
+	if b.key != "" {
 		q.open[b.key]++
 	}
 	return places, true, false
@@ -116,7 +119,9 @@ func (q *processQueue) beat(ctx context.Context, db *lease.DB, s *schedule) (tim
 	fire, wait := !s.due.IsZero(), s.interval
 	if s.calendar != nil {
 		started, next := s.window(time.Now())
-		fire, wait, s.coming = !started.IsZero(), min(time.Until(next), longestNap), next
+		fire = !started.IsZero()
+		wait = min(time.Until(next), longestNap)
+		s.coming = next
 	} else if fire {
 		wait -= time.Since(s.due) % s.interval
 	}
@@ -152,8 +157,10 @@ func (q *processQueue) claim(ctx context.Context, by claimant, w wanted, n int, 
 	for _, e := range due {
 		if len(jobs) < n && taken[e.Kind] < w.room[e.Kind] {
 			taken[e.Kind]++
-			e.Attempts, e.key = e.Attempts+1, ""
-			q.running[e.ID], jobs = e, append(jobs, e.claimed)
+			e.Attempts = e.Attempts + 1
+			e.key = ""
+			q.running[e.ID] = e
+			jobs = append(jobs, e.claimed)
 		}
 	}
 	q.pending = slices.DeleteFunc(q.pending, func(e *entry) bool { return q.running[e.ID] != nil })
@@ -179,7 +186,9 @@ func (q *processQueue) release(_ context.Context, _ claimant, id int64, v verdic
 	defer q.mu.Unlock()
 	e := q.running[id]
 	delete(q.running, id)
-	if e.due, e.Error = time.Now().Add(v.delay), cmp.Or(v.text, e.Error); !v.ran {
+	e.due = time.Now().Add(v.delay)
+	e.Error = cmp.Or(v.text, e.Error)
+	if !v.ran {
 		e.Attempts--
 	}
 	if v.snoozed { // it may do so without end, and must not keep later jobs from running
@@ -215,7 +224,8 @@ func (q *processQueue) Counts(context.Context) (counts []Count, _ error) {
 		if c, waited := of(e), time.Since(e.due); waited < 0 {
 			c.Delayed++
 		} else {
-			c.Due, c.OldestDue = c.Due+1, max(c.OldestDue, waited)
+			c.Due = c.Due + 1
+			c.OldestDue = max(c.OldestDue, waited)
 		}
 	}
 	for _, e := range q.running {
@@ -247,7 +257,9 @@ func (q *processQueue) Retry(_ context.Context, id int64) error {
 	}
 	e, err := q.takeFailedLocked(id)
 	if err == nil {
-		e.Attempts, e.due, q.pending = 0, time.Now(), insert(q.pending, e)
+		q.pending = insert(q.pending, e)
+		e.Attempts = 0
+		e.due = time.Now()
 	}
 	return err
 }

@@ -86,7 +86,8 @@ func (r *Runner) Carry(save func(context.Context) string, restore func(context.C
 		if save == nil || restore == nil {
 			return errors.New("dblease: Carry needs both save and restore")
 		}
-		r.save, r.restore = save, restore
+		r.save = save
+		r.restore = restore
 		return nil
 	})
 }
@@ -111,7 +112,8 @@ func (r *Runner) Run(ctx context.Context) error {
 		})
 	}
 	for _, s := range setUp.schedules {
-		s.due, s.coming = time.Time{}, time.Time{}
+		s.due = time.Time{}
+		s.coming = time.Time{}
 	}
 	d := &dispatcher{
 		Runner: r, base: lender.WithGroup(lease.Detach(ctx)), me: claimant{rand.Text(), r.cfg.ClaimTimeout},

@@ -81,7 +81,8 @@ func TestFailuresAreRetriedAndThenKept(t *testing.T) {
 		var runs atomic.Int32
 		r, ctx := f.runner(Config{Concurrency: 8}), t.Context()
 		kind := Register(r, "bad", func(ctx context.Context, how string) error {
-			switch runs.Add(1); how {
+			runs.Add(1)
+			switch how {
 			case "panic":
 				panic("boom\x00\xff")
 			case "exit":

@@ -56,7 +56,8 @@ func (k *Kind[T]) Cron(spec string, zone *time.Location, args T) error {
 
 func (k *Kind[T]) recur(s *schedule, when string, args T) error {
 	text, err := k.encode(args)
-	if err = cmp.Or(k.err, err); err != nil {
+	err = cmp.Or(k.err, err)
+	if err != nil {
 		return err
 	}
 	s.name = fmt.Sprintf("%s %s with %x", k.name, when, sha256.Sum256([]byte(text)))

@@ -218,7 +218,8 @@ func (t *tables) tryToBuild(ctx context.Context) error {
 func (t *tables) build(ctx context.Context) error {
 	missing, err := t.missingIndexes(ctx)
 	for _, i := range missing {
-		if err = t.exec(ctx, "DROP INDEX CONCURRENTLY IF EXISTS {schema}"+i.name); err == nil {
+		err = t.exec(ctx, "DROP INDEX CONCURRENTLY IF EXISTS {schema}"+i.name)
+		if err == nil {
 			err = t.exec(ctx, i.create("CONCURRENTLY"))
 		}
 		if err != nil {

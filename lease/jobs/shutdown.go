@@ -14,7 +14,8 @@ const cancelWait = 5 * time.Second
 func (d *dispatcher) run(ctx context.Context) {
 	working, cancelJobs := context.WithCancelCause(d.base)
 	patient, giveUp := context.WithCancel(d.base)
-	d.working, d.patient = working, patient
+	d.working = working
+	d.patient = patient
 	var clock sync.WaitGroup
 	defer clock.Wait()
 	defer giveUp()
@@ -59,7 +60,8 @@ func (d *dispatcher) drain(stopped context.Context) {
 		if !a.collected {
 			d.db.Logger().Warn("dblease: a job ignores its cancellation, and is put back while it runs",
 				"job", a.Kind, "id", a.ID)
-			a.collected, a.verdict = true, &verdict{}
+			a.collected = true
+			a.verdict = &verdict{}
 		}
 	}
 	last, cancel := context.WithTimeout(d.base, cancelWait)

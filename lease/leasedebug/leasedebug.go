@@ -72,7 +72,8 @@ func (h *Handler) observe(_ context.Context, e lease.Event) {
 	case lease.EventRelease:
 		r.Held += millis(e.Duration)
 	case lease.EventCheckout:
-		if r.Wait += millis(e.Duration); e.Err == nil {
+		r.Wait += millis(e.Duration)
+		if e.Err == nil {
 			r.Checkouts++
 		}
 	case lease.EventStatement:

@@ -106,7 +106,8 @@ func newView(db *lease.DB, routes []route) *view {
 	}
 	if v.Backend == dburl.SQLite {
 		owner, waiters := db.WriteLock()
-		if v.WriteLock = (&writeLock{Waiters: newWaiters(waiters)}); owner != nil {
+		v.WriteLock = (&writeLock{Waiters: newWaiters(waiters)})
+		if owner != nil {
 			v.WriteLock.Owner = new(newHolder(*owner))
 		}
 	}

@@ -109,7 +109,8 @@ func (r *reporter) instrument(meter metric.Meter, db *lease.DB) error {
 	errs = append(errs, err)
 	r.hits, err = meter.Int64Counter("dblease.cache.hits", metric.WithUnit("{hit}"),
 		metric.WithDescription("Reads that a request's cache answered."))
-	if err = errors.Join(append(errs, err)...); err != nil {
+	err = errors.Join(append(errs, err)...)
+	if err != nil {
 		return err
 	}
 	r.levels, err = meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
@@ -186,7 +187,8 @@ func (r *reporter) statement(ctx context.Context, e lease.Event, name attribute.
 
 func operation(text string) string {
 	word, _, _ := strings.Cut(text, " ")
-	switch word = strings.ToUpper(word); word {
+	word = strings.ToUpper(word)
+	switch word {
 	case "SELECT", "INSERT", "UPDATE", "DELETE", "MERGE", "WITH", "CALL", "CREATE", "ALTER", "DROP", "SET", "PRAGMA",
 		"BEGIN", "COMMIT", "ROLLBACK", "SAVEPOINT", "RELEASE":
 		return word

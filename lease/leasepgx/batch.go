@@ -138,7 +138,8 @@ func (b *batchResults) Close() error {
 			break
 		}
 	}
-	b.closed, b.err = true, cmp.Or(b.err, b.failure)
+	b.closed = true
+	b.err = cmp.Or(b.err, b.failure)
 	return b.err
 }
 

@@ -53,7 +53,8 @@ func (r *rows) Next() bool {
 		_ = r.fail(err)
 		return false
 	}
-	if r.count++; r.values == nil {
+	r.count++
+	if r.values == nil {
 		r.values = r.room[:0]
 	}
 	r.values = native.Unpack(r.values[:0], r.packed[0].([]byte))
@@ -72,10 +73,12 @@ func (r *rows) Close() {
 	if r.closed {
 		return
 	}
-	r.closed, r.err = true, cmp.Or(r.err, r.source.Close())
+	r.closed = true
+	r.err = cmp.Or(r.err, r.source.Close())
 	if r.types != nil && !r.lent {
 		r.shape.Return(r.types)
-		r.types, r.plans = nil, nil
+		r.types = nil
+		r.plans = nil
 	}
 }
 

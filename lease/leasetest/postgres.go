@@ -60,7 +60,8 @@ func PostgresWith(t testing.TB, cfg Config, opts ...lease.Option) *lease.DB {
 // redirect returns the address of the database with this name. Given a password, it connects as the role of that name too.
 func redirect(address, name, password string) (string, error) {
 	if parsed, err := dburl.Parse(address); err != nil || parsed.Scheme == "" { // of two equal keywords, the later counts
-		if address += " dbname=" + name; password != "" {
+		address += " dbname=" + name
+		if password != "" {
 			address += " user=" + name + " password=" + password
 		}
 		return address, err
@@ -77,7 +78,8 @@ func redirect(address, name, password string) (string, error) {
 		query.Del("password")
 		u.User = url.UserPassword(name, password)
 	}
-	u.Path, u.RawQuery = "/"+name, strings.ReplaceAll(query.Encode(), "+", "%20")
+	u.Path = "/" + name
+	u.RawQuery = strings.ReplaceAll(query.Encode(), "+", "%20")
 	return u.String(), nil
 }
 

@@ -12,7 +12,8 @@ import (
 // runBatch sends a batch as one implicit transaction, and reads all its results.
 func (c *conn) runBatch(b *native.Batch) (err error) {
 	call, s := &c.call, c.call.statement
-	b.Results, b.Partial = nil, nil
+	b.Results = nil
+	b.Partial = nil
 	if call.way == byPgx {
 		return c.runBatchInPgx(b)
 	}

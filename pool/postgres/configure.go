@@ -77,6 +77,7 @@ func (p *common) installHooks(config *pgxpool.Config) {
 		}
 	}
 	config.BeforeConnect = func(ctx context.Context, cc *pgx.ConnConfig) (err error) {
+		link.WatchBuffer(cc)
 		if beforeConnect != nil {
 			err = beforeConnect(ctx, cc)
 		}

@@ -107,13 +107,16 @@ func (c *conn) Release(dirty bool) {
 	}
 	untidy := c.view.Settle() || c.prepared
 	dirty = dirty || c.pool.alwaysReset || c.view.NeedsReset()
-	if !untidy && !dirty && !c.link.Retired {
+	if !untidy && !dirty && !c.link.Retired && !c.link.HoldsLargeBuffer() {
 		return
 	}
 	ctx, cancel := c.pool.ownContext()
 	defer cancel()
 	if untidy && !c.pgx.IsClosed() {
 		_ = c.translate(ctx, c.view.Tidy(ctx), commitsNothing) // after a failure, the next holder tries again
+	}
+	if c.link.HoldsLargeBuffer() {
+		_ = c.link.FreeBuffer(ctx) // it has no effect on the server
 	}
 	if c.link.Retired {
 		_ = c.pgx.Close(ctx)

@@ -144,7 +144,8 @@ func (c *conn) resolveBatch(ctx context.Context, b *native.Batch) error {
 			if err != nil {
 				return err
 			}
-			q.SQL, q.Arguments = sql, args
+			q.SQL = sql
+			q.Arguments = args
 		}
 		if text, ok := c.loan.Resolve(q.SQL); ok && c.pool.mode != pgx.QueryExecModeSimpleProtocol {
 			b.UsePrepared(q, text)

@@ -19,12 +19,14 @@ func (c *conn) queryCompiled(ctx context.Context, s *statement, args []driver.Na
 		// After a schema change the new program may loop, so the authorizer stops SQLite from compiling one.
 		c.frozen = true
 		rows, err := s.compiled.QueryContext(context.Background(), args)
-		if c.frozen = false; !c.recompiled {
+		c.frozen = false
+		if !c.recompiled {
 			return rows, err
 		}
 		s.bounded = false
 	}
-	if s.runs++; s.runs == explainAfter && s.Class&^pool.Volatile == 0 {
+	s.runs++
+	if s.runs == explainAfter && s.Class&^pool.Volatile == 0 {
 		s.bounded = loopFree(c.explain(s, args)) && c.pool.walPath != "" // in other modes a reader can wait for a lock
 	}
 	return s.compiled.QueryContext(ctx, args)

@@ -119,7 +119,8 @@ func (c *conn) execText(ctx context.Context, s *statement, args []driver.NamedVa
 	if err == nil && (s.Class.Has(pool.Write) || s.Replans) {
 		err = c.awaitSeen(ctx, s) // it may have copied rows into a temporary table
 	}
-	if err = c.finish(&s.Verdict, err); err != nil {
+	err = c.finish(&s.Verdict, err)
+	if err != nil {
 		return nil, err
 	}
 	if result == nil { // the text held only comments
@@ -237,12 +238,14 @@ func (c *conn) start(ctx context.Context, s *statement, args []driver.NamedValue
 	}
 	s.noteParameters(args)
 	if !s.Script {
-		if err = c.clearWay(ctx, s, args); err == nil {
+		err = c.clearWay(ctx, s, args)
+		if err == nil {
 			c.watchInsert(s)
 		}
 		return s, args, err
 	}
-	if last, args, err = c.lead(ctx, s, args); err != nil {
+	last, args, err = c.lead(ctx, s, args)
+	if err != nil {
 		err = c.finish(&s.Verdict, err)
 	}
 	return last, args, err
@@ -250,8 +253,12 @@ func (c *conn) start(ctx context.Context, s *statement, args []driver.NamedValue
 
 // guard refuses a text that cannot mean here what its author meant.
 func (c *conn) guard(v *classify.Verdict) error {
-	c.committed, c.rolledBack, c.recompiled, c.queued = false, false, false, time.Time{}
-	c.boundaries, c.ignoredMode = 0, ""
+	c.committed = false
+	c.rolledBack = false
+	c.recompiled = false
+	c.queued = time.Time{}
+	c.boundaries = 0
+	c.ignoredMode = ""
 	if c.lost {
 		if err := c.endLost(v); err != nil {
 			return err
@@ -269,7 +276,8 @@ func (c *conn) clearWay(ctx context.Context, s *statement, args []driver.NamedVa
 		c.queryOnly = c.queryOnly || c.value("PRAGMA query_only") == int64(0)
 		err = c.run("PRAGMA query_only = on")
 	case c.writing != nil || c.writesMain(s, args):
-		if err = c.lock(ctx); err == nil {
+		err = c.lock(ctx)
+		if err == nil {
 			c.owe()
 		}
 	}
@@ -334,12 +342,14 @@ func (c *conn) finish(v *classify.Verdict, err error) error {
 		if err != nil && v.Script {
 			c.undoScript(c.listener)
 		}
-		if c.inTx = c.probeTx(); !c.inTx {
+		c.inTx = c.probeTx()
+		if !c.inTx {
 			c.readOnly = 0
 		}
 	}
 	c.changes.Settle(c.pool.schema, c.inTx)
-	if err = c.translate(err); unknown {
+	err = c.translate(err)
+	if unknown {
 		err = fmt.Errorf("%w: %w", dberrors.ErrOutcomeUnknown, err)
 	}
 	if c.lost || !c.inTx {

@@ -144,6 +144,9 @@ func (c *conn) close() {
 		_ = c.rows.native.Close()
 	}
 	c.kept.Purge()
+	if c.inherited.question != nil {
+		_ = c.inherited.question.Close()
+	}
 	c.endCommit()
 	if c.follows {
 		c.pool.sync.leave()

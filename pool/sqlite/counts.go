@@ -1,6 +1,7 @@
 package sqlite
 
 import (
+	"context"
 	"database/sql/driver"
 	"errors"
 	"fmt"
@@ -27,6 +28,8 @@ const (
 type inheritance struct {
 	left  counts // which the next holder will inherit
 	stale counts // which are still an earlier holder's
+
+	question compiledStmt // asks for them; nil until it is needed
 
 	// While an INSERT runs and the ID is stale: the statement, the ID, and whether it may update a row of that ID.
 	insert    *statement
@@ -89,11 +92,22 @@ func (c *conn) resetCounts() error {
 	return nil
 }
 
-func (c *conn) counts() (now result) {
-	if rows, _ := c.ask("SELECT last_insert_rowid(), changes()"); len(rows) > 0 { // it touches no file, so it cannot fail
-		now = result{rows[0][0].(int64), rows[0][1].(int64)}
+// counts asks for both numbers. That touches no file, so it cannot fail.
+func (c *conn) counts() result {
+	defer c.hush()()
+	ctx, row := context.Background(), []driver.Value{int64(0), int64(0)}
+	if c.inherited.question == nil {
+		compiled, err := c.native.PrepareContext(ctx, "SELECT last_insert_rowid(), changes()")
+		if err != nil {
+			return result{}
+		}
+		c.inherited.question = compiled.(compiledStmt)
 	}
-	return now
+	if rows, err := c.inherited.question.QueryContext(ctx, nil); err == nil {
+		_ = rows.Next(row)
+		_ = rows.Close()
+	}
+	return result{row[0].(int64), row[1].(int64)}
 }
 
 // setCounts leaves it to its caller to check the outcome.
@@ -108,14 +122,16 @@ func (c *conn) setCounts(want result) {
 	_ = c.run(fmt.Sprintf(`WITH RECURSIVE n AS (SELECT 1 UNION ALL SELECT 1 FROM n LIMIT %d)
 		REPLACE INTO temp.dblease_counts (rowid) SELECT %d FROM n`, want.rows, want.id))
 	_ = c.run("DROP TABLE temp.dblease_counts")
-	c.committed, c.rolledBack = false, false
+	c.committed = false
+	c.rolledBack = false
 }
 
 // watchInsert comes before a single statement runs.
 func (c *conn) watchInsert(s *statement) {
 	in := &c.inherited
 	if in.stale&lastID != 0 && s.Inserts.Name != "" {
-		in.insert, in.id = s, c.counts().id
+		in.insert = s
+		in.id = c.counts().id
 		in.mayUpdate = s.Upserts && c.hasRow(s.Inserts, in.id)
 	}
 }

@@ -48,7 +48,8 @@ func (c *conn) reviewSync() error {
 		if err == nil && path != "" {
 			err = p.sync.follow(path)
 		}
-		if c.follows = err == nil && path != ""; err != nil {
+		c.follows = err == nil && path != ""
+		if err != nil {
 			return err
 		}
 	}
@@ -78,7 +79,9 @@ func (c *conn) reviewLevel() {
 // With no journal on the disk, a crash in a write can ruin the file. With synchronous=OFF, a checkpoint moves everyone's commits
 // into the database without syncing it. What that holder wants is what NORMAL gives in WAL mode: no sync of its own commits.
 func (c *conn) endangersOthers(name, value, database string) bool {
-	name, value, database = sqltext.FoldASCII(name), sqltext.FoldASCII(value), sqltext.FoldASCII(database)
+	name = sqltext.FoldASCII(name)
+	value = sqltext.FoldASCII(value)
+	database = sqltext.FoldASCII(database)
 	if value == "" || database == "temp" {
 		return false
 	}

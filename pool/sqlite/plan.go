@@ -47,7 +47,8 @@ func (c *conn) writesMain(s *statement, args []driver.NamedValue) bool {
 	}
 	if s.reach == reachUnknown {
 		program := c.explain(s, args)
-		if s.reach = reachesOthers; program == nil || slices.ContainsFunc(program, locksMain) {
+		s.reach = reachesOthers
+		if program == nil || slices.ContainsFunc(program, locksMain) {
 			s.reach = reachesMain
 		}
 	}

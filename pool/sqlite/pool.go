@@ -103,7 +103,8 @@ func (p *Pool) configures(pragma string) bool {
 func (p *Pool) openFirst(ctx context.Context) (err error) {
 	if p.target.path == "" {
 		// A true in-memory database would be private to one connection.
-		if p.tempDir, err = os.MkdirTemp("", "dblease-"); err != nil {
+		p.tempDir, err = os.MkdirTemp("", "dblease-")
+		if err != nil {
 			return err
 		}
 		p.target.path = filepath.Join(p.tempDir, "memory.db")
@@ -115,7 +116,8 @@ func (p *Pool) openFirst(ctx context.Context) (err error) {
 	if info, err := os.Stat(p.target.path); err == nil && info.IsDir() {
 		return errors.New("it is a folder")
 	}
-	if p.connector, err = sqlite.NewConnector(p.target.dsn()); err != nil {
+	p.connector, err = sqlite.NewConnector(p.target.dsn())
+	if err != nil {
 		return err
 	}
 	c := p.conns[0]
@@ -125,14 +127,16 @@ func (p *Pool) openFirst(ctx context.Context) (err error) {
 	if err := c.checkPragmaNames(); err != nil {
 		return err
 	}
-	if p.functions, err = c.listFunctions(); err != nil {
+	p.functions, err = c.listFunctions()
+	if err != nil {
 		return err
 	}
 	for _, text := range p.cfg.ReadOnlyFunctions {
 		name, _ := sqltext.SQLite.ParseName(text) // Resolve has checked it
 		p.functions[name.Name] = pool.Volatile
 	}
-	if p.times, err = c.findTimeForms(); err != nil {
+	p.times, err = c.findTimeForms()
+	if err != nil {
 		return err
 	}
 	p.walPath, err = c.findWAL()
@@ -164,7 +168,8 @@ func (p *Pool) Connect(ctx context.Context, slot int, _ time.Duration) (pool.Con
 // Info implements [pool.Pool].
 func (p *Pool) Info() pool.Info {
 	cfg := p.cfg
-	cfg.URL, cfg.OnConnect = dburl.Redact(cfg.URL), slices.Clone(cfg.OnConnect)
+	cfg.URL = dburl.Redact(cfg.URL)
+	cfg.OnConnect = slices.Clone(cfg.OnConnect)
 	cfg.ReadOnlyFunctions = slices.Clone(cfg.ReadOnlyFunctions)
 	return pool.Info{
 		Config: cfg, Backend: dburl.SQLite, DriverName: "sqlite3", Database: "main", Mask: sqltext.SQLite.Mask, Warning: p.times.warning,

@@ -43,7 +43,8 @@ func (r *rows) describe() {
 	types := make([]pool.ColumnType, len(names))
 	for i := range types {
 		t := &types[i]
-		t.DatabaseType, t.ScanType = r.native.ColumnTypeDatabaseTypeName(i), r.native.ColumnTypeScanType(i)
+		t.DatabaseType = r.native.ColumnTypeDatabaseTypeName(i)
+		t.ScanType = r.native.ColumnTypeScanType(i)
 		t.Length, t.HasLength = r.native.ColumnTypeLength(i)
 		t.MayHoldNull = true
 	}

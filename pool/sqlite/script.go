@@ -49,7 +49,8 @@ func countsOn(script string, args []driver.NamedValue) bool {
 	marks := 0
 	for t := range sqltext.SQLite.Tokens(script) {
 		if t.Kind == sqltext.Param {
-			if marks++; t.Text != "?" {
+			marks++
+			if t.Text != "?" {
 				return false
 			}
 		}

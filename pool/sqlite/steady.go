@@ -12,7 +12,7 @@ func steady(program []instruction) bool {
 		if i.op != "ResultRow" {
 			continue
 		}
-		w := walk{program: program, arrives: map[step]bool{}}
+		w := walk{program: program, row: at, arrives: map[step]bool{}}
 		if !w.from(step{at: at + 1}) {
 			return false
 		}
@@ -29,6 +29,7 @@ type step struct {
 // walk follows all ways from one row.
 type walk struct {
 	program []instruction
+	row     int           // the address of the instruction that made it
 	arrives map[step]bool // false while the ways from a step are being followed, so that a loop fails
 }
 
@@ -62,11 +63,14 @@ func (w *walk) after(s step) (next []step, quick bool) {
 		if !s.advanced && i.p3 == 0 && w.program[on.at].op == "NullRow" { // the LEFT JOIN has just had its row
 			return []step{jump}, true
 		}
+		if i.p3 > 0 && s.at < w.row && w.row < i.p2 { // the OFFSET has been used up
+			return []step{on}, true
+		}
 		return []step{on, jump}, true
 	case "IdxGT", "IdxGE", "IdxLT", "IdxLE", "Eq", "Ne", "Gt", "Ge", "Lt", "Le", "IsNull", "NotNull", "If", "IfNot", "IfNullRow":
 		return []step{on, jump}, true
 	case "Column", "Rowid", "IdxRowid", "DeferredSeek", "SorterData", "Copy", "SCopy", "RealAffinity", "Null", "NullRow", "Integer",
-		"String8", "Variable", "Noop", "Close":
+		"String8", "Variable", "AddImm", "Noop", "Close":
 		return []step{on}, true
 	}
 	return nil, false

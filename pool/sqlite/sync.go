@@ -74,7 +74,8 @@ func (s *walSync) follow(path string) error {
 		case s.users > 0:
 			s.fail(errReplaced)
 		default:
-			s.file, s.identity, file = file, files, s.file
+			s.file, file = file, s.file
+			s.identity = files
 		}
 		s.users++
 		s.mu.Unlock()

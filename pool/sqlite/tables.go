@@ -58,7 +58,8 @@ func (c *conn) authorize(action sqlite.AuthorizerActionCode, name, function, dat
 	if s == nil {
 		return sqlite.AuthorizerOK
 	}
-	if c.recompiled = true; c.frozen {
+	c.recompiled = true
+	if c.frozen {
 		return sqlite.AuthorizerDeny
 	}
 	used := tableName{database, sqltext.FoldASCII(name)}
@@ -68,7 +69,8 @@ func (c *conn) authorize(action sqlite.AuthorizerActionCode, name, function, dat
 		if !known {
 			class = pool.Doubt
 		}
-		if s.Class |= class; class.Has(pool.Doubt) {
+		s.Class |= class
+		if class.Has(pool.Doubt) {
 			s.suspect = function
 		}
 		s.asks |= countOf(sqltext.FoldASCII(function))
@@ -81,7 +83,8 @@ func (c *conn) authorize(action sqlite.AuthorizerActionCode, name, function, dat
 	case sqlite.AuthRead:
 		s.noteTimes(c.pool.times, used.name, function)
 		if !s.Script && !slices.Contains(s.reads, used) {
-			s.reads, s.depends = append(s.reads, used), nil
+			s.reads = append(s.reads, used)
+			s.depends = nil
 		}
 	case sqlite.AuthInsert, sqlite.AuthUpdate, sqlite.AuthDelete:
 		s.noteTimes(c.pool.times, used.name, "")
@@ -152,12 +155,15 @@ func (c *conn) reachOf(s *statement) pool.Reach {
 		reach, virtual, unsure := pool.Reach{Repeatable: true, Outdated: &c.version.Outdated}, 0, false
 		for _, name := range s.reads {
 			t := c.table(name)
-			reach.Tables, reach.Repeatable = schema.Union(reach.Tables, t.reach...), reach.Repeatable && !t.live
-			if unsure = unsure || t.unsure; t.virtual {
+			reach.Tables = schema.Union(reach.Tables, t.reach...)
+			reach.Repeatable = reach.Repeatable && !t.live
+			unsure = unsure || t.unsure
+			if t.virtual {
 				virtual++
 			}
 		}
-		if c.learn(); unsure {
+		c.learn()
+		if unsure {
 			c.addFromProgram(s, &reach, 0)
 		} else if c.joins || joinsByName(s.query) {
 			c.addFromProgram(s, &reach, virtual)
@@ -193,7 +199,8 @@ func (c *conn) addFromProgram(s *statement, reach *pool.Reach, virtual int) {
 
 // identifyTable goes by the name alone, since two attached databases may be one file.
 func identifyTable(name string) pool.Table {
-	if name = sqltext.FoldASCII(name); strings.HasPrefix(name, "sqlite_") {
+	name = sqltext.FoldASCII(name)
+	if strings.HasPrefix(name, "sqlite_") {
 		return pool.AnyTable // SQLite writes to these without saying so
 	}
 	return max(pool.Table(crc32.ChecksumIEEE([]byte(name))), 1)

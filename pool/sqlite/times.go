@@ -91,7 +91,8 @@ func chooseTimeForms(columns []timeColumn) (timeForms, error) {
 	for _, c := range columns {
 		t := forms.tables[sqltext.FoldASCII(c.table)]
 		if form, claim := c.claim(); claim > t.claim {
-			t.form, t.claim = form, claim
+			t.form = form
+			t.claim = claim
 		}
 		if c.mayHoldTimes() {
 			t.columns = append(t.columns, c.name)

@@ -78,7 +78,8 @@ func (c *conn) commitLevel(depth int) error {
 	if depth > 0 {
 		return c.run(fmt.Sprint("RELEASE dblease_", depth))
 	}
-	c.committed, c.listener = false, nil
+	c.committed = false
+	c.listener = nil
 	err := c.run("COMMIT")
 	if err != nil {
 		_ = c.run("ROLLBACK") // a deferred foreign key leaves the transaction open
@@ -99,7 +100,9 @@ func (c *conn) rollback(depth int) error {
 		c.close()
 		return err
 	}
-	c.inTx, c.lost, c.debt = false, false, owesNothing
+	c.inTx = false
+	c.lost = false
+	c.debt = owesNothing
 	c.changes.Settle(c.pool.schema, false)
 	c.changes.Forget()
 	if c.writing == nil {

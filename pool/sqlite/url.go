@@ -41,7 +41,8 @@ func parseURL(text string) (*target, error) {
 			return nil, fmt.Errorf("dblease: DATABASE_URL: %w", err)
 		}
 	}
-	if t.path, err = u.File(); t.path == "" {
+	t.path, err = u.File()
+	if t.path == "" {
 		t.params.Del("mode")
 	}
 	return t, err
@@ -72,7 +73,8 @@ func (t *target) addParam(part string) error {
 		if strings.EqualFold(value, "auto") {
 			value = "Local"
 		}
-		if t.location, err = time.LoadLocation(value); err != nil {
+		t.location, err = time.LoadLocation(value)
+		if err != nil {
 			return fmt.Errorf("_loc is %q; want auto or a time zone's name", dburl.Redact(value))
 		}
 	case "mode":

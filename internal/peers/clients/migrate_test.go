@@ -55,7 +55,8 @@ func migrateUp(lockFile string) error {
 		files[fmt.Sprint(n, "_row.up.sql")] = &fstest.MapFile{Data: fmt.Appendf(nil, "INSERT INTO steps VALUES (%d)", n)}
 	}
 	source, sourceErr := iofs.New(files, ".")
-	if err = errors.Join(err, sourceErr); err != nil {
+	err = errors.Join(err, sourceErr)
+	if err != nil {
 		return err
 	}
 	m, err := migrate.NewWithInstance("iofs", source, db.Info().Backend, driver)
@@ -63,7 +64,8 @@ func migrateUp(lockFile string) error {
 		return err
 	}
 	defer m.Close()
-	if err = m.Up(); errors.Is(err, migrate.ErrNoChange) {
+	err = m.Up()
+	if errors.Is(err, migrate.ErrNoChange) {
 		return nil
 	}
 	return err

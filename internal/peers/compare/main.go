@@ -81,7 +81,8 @@ func (s *suite) row(title string, entrants ...entrant) {
 		for i := range entrants {
 			i = (i + max(round, 0)) % len(entrants)
 			if rate, p99 := s.measure(entrants[i]); round >= 0 {
-				rates[i], tails[i] = append(rates[i], rate), append(tails[i], p99.Seconds())
+				rates[i] = append(rates[i], rate)
+				tails[i] = append(tails[i], p99.Seconds())
 			}
 		}
 	}

@@ -154,7 +154,8 @@ func jobsBeside(db *lease.DB, capacity float64) {
 	var ran, failed atomic.Int64
 	kind := jobs.Register(runner, "work", func(ctx context.Context, _ int) error {
 		err := sqlService("", db).fourStatements(ctx, new(outcome))
-		if ran.Add(1); err != nil {
+		ran.Add(1)
+		if err != nil {
 			failed.Add(1)
 		}
 		return err
@@ -199,7 +200,8 @@ func (s *suite) queuedWriters() {
 	writers.Go(func() {
 		writes = arrive(20, 3*time.Second, time.Minute, func(ctx context.Context, _ *outcome) error {
 			return leased(db, func(ctx context.Context, n int) error {
-				if check(store.point(ctx, n)); n%2 == 0 {
+				check(store.point(ctx, n))
+				if n%2 == 0 {
 					return store.write(ctx, n)
 				}
 				return db.InTx(ctx, nil, func(ctx context.Context) error { return store.write(ctx, n) })

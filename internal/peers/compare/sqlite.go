@@ -136,7 +136,8 @@ func (s *suite) sqlite() {
 func (s *suite) waitingHandler(db *lease.DB, usual store) {
 	waits := func(read work, pause func(context.Context) bool) work {
 		return func(ctx context.Context, n int) error {
-			if check(read(ctx, n)); pause != nil {
+			check(read(ctx, n))
+			if pause != nil {
 				pause(ctx)
 			}
 			time.Sleep(10 * time.Millisecond)

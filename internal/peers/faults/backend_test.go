@@ -54,7 +54,8 @@ func TestKilledInATransaction(t *testing.T) {
 	for _, more := range []bool{true, false} {
 		err := f.InTx(t.Context(), nil, func(ctx context.Context) error {
 			require.NoError(t, f.try(ctx, enter, 1))
-			if a.killAll(); more {
+			a.killAll()
+			if more {
 				require.ErrorIs(t, f.try(ctx, enter, 2), dberrors.ErrLeaseEnded)
 			}
 			return nil

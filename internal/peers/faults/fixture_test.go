@@ -189,7 +189,8 @@ func (f *fixture) startLedger() *ledger {
 				} else {
 					err = f.InTx(context.Background(), nil, write)
 				}
-				if l.told.Store(n, err); err == nil {
+				l.told.Store(n, err)
+				if err == nil {
 					l.acked.Add(1)
 				}
 			}

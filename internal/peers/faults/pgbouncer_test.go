@@ -135,7 +135,8 @@ func TestThreeBlogsBehindPgBouncer(t *testing.T) {
 				banner, err := bufio.NewReader(out).ReadString('\n')
 				for i := 0; i < 20 && assert.NoError(t, err, log.String()); i++ {
 					var reply *http.Response
-					if reply, err = http.PostForm(strings.Fields(banner)[2]+"/posts/2/comments", url.Values{"body": {"hi"}}); err == nil {
+					reply, err = http.PostForm(strings.Fields(banner)[2]+"/posts/2/comments", url.Values{"body": {"hi"}})
+					if err == nil {
 						assert.Equal(t, http.StatusOK, reply.StatusCode)
 						posted.Add(1)
 						err = reply.Body.Close()

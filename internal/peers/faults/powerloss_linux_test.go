@@ -77,7 +77,8 @@ type change struct {
 func (c change) apply(content []byte) []byte {
 	end := c.offset + len(c.data)
 	content = append(content, make([]byte, max(end-len(content), 0))...)
-	if copy(content[c.offset:], c.data); c.data == "" {
+	copy(content[c.offset:], c.data)
+	if c.data == "" {
 		return content[:end]
 	}
 	return content
@@ -235,8 +236,10 @@ func TestPowerLoss(t *testing.T) {
 		}
 		for _, e := range events {
 			// A cut just after an acknowledgement is the most likely to lose it.
-			if d.replay(e); e.name == "write" && random.IntN(soak(1, 2)) == 0 || random.IntN(len(events)) < wanted {
-				if cuts++; d.cut(t, []*rand.Rand{nil, nil, random}[cuts%3]) > 0 {
+			d.replay(e)
+			if e.name == "write" && random.IntN(soak(1, 2)) == 0 || random.IntN(len(events)) < wanted {
+				cuts++
+				if d.cut(t, []*rand.Rand{nil, nil, random}[cuts%3]) > 0 {
 					lossy++
 				}
 			}

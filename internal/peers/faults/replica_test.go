@@ -126,7 +126,8 @@ func TestNoClientMissesItsOwnWriteWhileReplicasFail(t *testing.T) {
 	}
 	for random, round := rand.New(rand.NewPCG(21, 99)), 0; ctx.Err() == nil; round++ {
 		victim := standbys[random.IntN(2)]
-		if tickFor(500 * time.Millisecond); round%2 == 0 {
+		tickFor(500 * time.Millisecond)
+		if round%2 == 0 {
 			testdb.Admin(t, victim.URL(), "SELECT pg_wal_replay_pause()")
 			tickFor(time.Duration(3000+random.IntN(1000)) * time.Millisecond)
 			testdb.Admin(t, victim.URL(), "SELECT pg_wal_replay_resume()")

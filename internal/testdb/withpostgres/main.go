@@ -26,7 +26,8 @@ func run() error {
 	}
 	signal.Notify(make(chan os.Signal, 1), os.Interrupt) // Ctrl-C ends the command, and then this cleans up
 	cmd := exec.Command(os.Args[1], os.Args[2:]...)
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	cmd.Stdout = os.Stdout
+	cmd.Stderr = os.Stderr
 	if os.Getenv(testdb.URLVariable) != "" {
 		return cmd.Run()
 	}

@@ -24,7 +24,8 @@ func (p *preparedSet) add(query string, delta int) int {
 		p.open = map[string]int{}
 	}
 	n := p.open[query] + delta
-	if p.open[query] = n; n == 0 {
+	p.open[query] = n
+	if n == 0 {
 		delete(p.open, query)
 	}
 	return n

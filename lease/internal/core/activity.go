@@ -77,6 +77,9 @@ func (h *Holder) noteRelease() Use {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.wakeLocked(now, absent)
+	if h.ended {
+		h.lastSQL = "" // it may be long, and pgx keeps a statement's context, and so its lease, until the next one
+	}
 	return Use{now - h.since, now - h.since - h.worked, h.pinnedIdle}
 }
 

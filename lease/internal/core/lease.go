@@ -103,6 +103,7 @@ func (l *Lease) Unref() {
 		l.request.Load().end()
 		l.ended.Store(true)
 		l.cache = nil
+		l.repeats = nil
 	}
 	if last && l.spares != nil {
 		others = slices.Clone(l.spares.live)

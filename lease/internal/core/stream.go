@@ -49,7 +49,8 @@ func (h *Holder) startStream(c *Call, src pool.Rows) {
 		s.whole = &values.Result{Columns: c.Result.Columns, Done: true}
 	}
 	s.add(&c.Result)
-	h.stream, c.Stream = s, s
+	h.stream = s
+	c.Stream = s
 }
 
 // Follow must be called in the turn in which the stream began. fn is called when the statement ends, with the whole
@@ -94,7 +95,8 @@ func (s *Stream) Next(spent *values.Result) *values.Result {
 	}
 	*spent = values.Result{Values: spent.Values[:0]}
 	s.fill(spent, false, func(r *values.Result) {
-		if r.Fill(s.src, 1); s.wanted && !r.Done {
+		r.Fill(s.src, 1)
+		if s.wanted && !r.Done {
 			r.Fill(s.src, values.ReadAhead)
 		}
 		r.FillAhead(s.src)
@@ -110,7 +112,8 @@ func (s *Stream) pop() *values.Result {
 		return nil
 	}
 	r := s.chunks[0]
-	s.chunks, s.buffered = slices.Delete(s.chunks, 0, 1), s.buffered-r.Size
+	s.chunks = slices.Delete(s.chunks, 0, 1)
+	s.buffered = s.buffered - r.Size
 	return r
 }
 
@@ -120,25 +123,30 @@ func (s *Stream) advance(abort bool, read func(*values.Result)) {
 	s.fill(r, abort, read)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.chunks, s.buffered = append(s.chunks, r), s.buffered+r.Size
+	s.chunks = append(s.chunks, r)
+	s.buffered = s.buffered + r.Size
 	s.finished.Store(r.Done)
 }
 
 // fill lets read fill a chunk, and ends the statement if that is the last. abort is for [pool.Rows.Close].
 func (s *Stream) fill(r *values.Result, abort bool, read func(*values.Result)) {
 	h, c := s.holder, &s.call
-	r.Columns, c.Start = s.src.Columns(), h.now()
+	r.Columns = s.src.Columns()
+	c.Start = h.now()
 	h.startWork(c)
 	read(r)
-	if s.add(r); r.Done {
+	s.add(r)
+	if r.Done {
 		out := r.Close(s.src, abort)
 		h.stream = nil
 		failure := cmp.Or(r.CloseErr, r.Err)
 		if err := h.conclude(c, out, failure); err != failure {
-			r.Err, r.CloseErr = err, err
+			r.Err = err
+			r.CloseErr = err
 		}
 	}
-	if h.stopWork(c); r.Done {
+	h.stopWork(c)
+	if r.Done {
 		s.onEnded(c.Effect, s.whole, r.Failure())
 	}
 }

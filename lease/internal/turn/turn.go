@@ -84,7 +84,8 @@ func (t *Turn) pass(regardless bool) bool {
 		t.poked = false
 		return false
 	}
-	if t.taken = len(t.waiters) > 0; t.taken {
+	t.taken = len(t.waiters) > 0
+	if t.taken {
 		t.waiters[0] <- nil
 		t.waiters = t.waiters[1:]
 	}
@@ -121,7 +122,8 @@ func (t *Turn) poke(check func(), closing bool) {
 		t.closeLocked()
 	}
 	free := !t.taken
-	t.taken, t.poked = true, !free
+	t.taken = true
+	t.poked = !free
 	t.mu.Unlock()
 	if free {
 		t.Give(check)

@@ -35,7 +35,8 @@ func TestAPokeDuringTheLastCheckIsNotMissed(t *testing.T) {
 	var turn Turn
 	checks := 0
 	turn.Poke(func() {
-		if checks++; checks == 1 {
+		checks++
+		if checks == 1 {
 			turn.Poke(func() { t.Error("it ran without the turn") })
 		}
 	})

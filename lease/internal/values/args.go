@@ -29,10 +29,12 @@ func (c Converter) Append(dest []driver.NamedValue, args []any) ([]driver.NamedV
 	for i, arg := range args {
 		value := driver.NamedValue{Ordinal: i + 1}
 		if named, ok := arg.(sql.NamedArg); ok {
-			value.Name, arg = named.Name, named.Value
+			value.Name = named.Name
+			arg = named.Value
 		}
 		var err error
-		if value.Value, err = c.Convert(arg); err != nil {
+		value.Value, err = c.Convert(arg)
+		if err != nil {
 			return dest, fmt.Errorf("argument %d: %w", i+1, err)
 		}
 		dest = append(dest, value)

@@ -155,8 +155,10 @@ func (c *Catalog) Changed(ctx context.Context, pg *pgconn.PgConn) (bool, error) 
 func (c *Catalog) learn(ctx context.Context, pg *pgconn.PgConn, keys []key) error {
 	found := map[key]entry{}
 	for i, k := range keys {
-		k.schema, k.name = strings.Clone(k.schema), strings.Clone(k.name) // they may be parts of a huge statement
-		keys[i], found[k] = k, entry{}
+		k.schema = strings.Clone(k.schema)
+		k.name = strings.Clone(k.name) // they may be parts of a huge statement
+		keys[i] = k
+		found[k] = entry{}
 	}
 	err := ask(ctx, pg, keys, objectQuery, func(asked []key, row [][]byte) error {
 		var position int
@@ -178,7 +180,9 @@ func (c *Catalog) learn(ctx context.Context, pg *pgconn.PgConn, keys []key) erro
 
 // digest replaces the object's long texts by what matters of them.
 func (o *object) digest() {
-	o.tree, o.policies, o.fallbacks = readTrees(o.Trees), readTrees(o.Policies), readTrees(o.Defaults)
+	o.tree = readTrees(o.Trees)
+	o.policies = readTrees(o.Policies)
+	o.fallbacks = readTrees(o.Defaults)
 	switch {
 	case o.Language == "sql":
 		o.body = classify.Body(o.Source)
@@ -186,7 +190,10 @@ func (o *object) digest() {
 		o.body = classify.StableBody(o.Source)
 	}
 	o.body.Schema = o.body.Schema || mentionsDDL.MatchString(o.Source)
-	o.Trees, o.Policies, o.Defaults, o.Source = nil, nil, nil, ""
+	o.Trees = nil
+	o.Policies = nil
+	o.Defaults = nil
+	o.Source = ""
 }
 
 var mentionsDDL = regexp.MustCompile(`(?i)\b(create|alter|drop)\s`)

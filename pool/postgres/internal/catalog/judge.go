@@ -49,7 +49,8 @@ func (c *Catalog) Judge(ctx context.Context, pg *pgconn.PgConn, s Case) (Finding
 		for _, database := range j.find(key{kind: schemas}) {
 			j.CachesIDs = database.CachesIDs
 		}
-		if j.text(s.Uses, s.Path); len(j.missing) == 0 || pg == nil {
+		j.text(s.Uses, s.Path)
+		if len(j.missing) == 0 || pg == nil {
 			return j.Finding, len(j.missing) == 0, nil
 		}
 		if err := c.learn(ctx, pg, slices.Collect(maps.Keys(j.missing))); err != nil {
@@ -105,7 +106,8 @@ func (j *judge) lookUp(k kind, name sqltext.Name, path []string) (found []*objec
 		if own := temporary(schema); name.Schema == "pg_temp" && !own || name.Schema == "" && own && (k == functions || k == operators) {
 			continue
 		}
-		if found = append(found, j.find(key{kind: k, schema: schema, name: name.Name})...); len(found) > 0 && (k == relations || k == types) && !j.vague {
+		found = append(found, j.find(key{kind: k, schema: schema, name: name.Name})...)
+		if len(found) > 0 && (k == relations || k == types) && !j.vague {
 			break
 		}
 	}
@@ -127,7 +129,8 @@ func (j *judge) add(class pool.Class, by string) {
 		j.MaySetState = j.MaySetState || class.Has(pool.Doubt|pool.State)
 		return
 	}
-	if j.Class |= class; class.Has(pool.Doubt|pool.State) && j.Suspect == "" {
+	j.Class |= class
+	if class.Has(pool.Doubt|pool.State) && j.Suspect == "" {
 		j.Suspect = cmp.Or(by, j.caller)
 	}
 }
@@ -146,7 +149,8 @@ func (j *judge) text(uses []classify.Use, path []string) {
 			continue
 		}
 		found := j.lookUp(relations, u.Name, path)
-		if named = append(named, found...); len(found) == 0 && u.Kind != classify.Relation {
+		named = append(named, found...)
+		if len(found) == 0 && u.Kind != classify.Relation {
 			j.writesAnything()
 		}
 		for _, o := range found {
@@ -207,7 +211,8 @@ func (j *judge) call(u classify.Use, path []string) {
 	for _, f := range found {
 		// A function hides one with the same arguments in a later schema.
 		hidden := !j.vague && slices.ContainsFunc(earlier, func(e *object) bool { return e.Signature == f.Signature })
-		if earlier = append(earlier, f); !hidden && (f.takes(u.Args) || !anyFits) {
+		earlier = append(earlier, f)
+		if !hidden && (f.takes(u.Args) || !anyFits) {
 			j.function(f, u.Args)
 		}
 	}
@@ -240,7 +245,8 @@ func (j *judge) tree(t tree) {
 			}
 		}
 	}
-	if j.relations(t.reads, classify.Relation); t.writes {
+	j.relations(t.reads, classify.Relation)
+	if t.writes {
 		j.add(pool.Write, "")
 		j.relations(t.reads, classify.Target)
 	}
@@ -254,7 +260,8 @@ func (j *judge) function(f *object, args int) {
 		return
 	}
 	name := f.Schema + "." + f.Name
-	j.Own, j.MayAlter = j.Own || !f.Builtin, j.MayAlter || f.body.Schema
+	j.Own = j.Own || !f.Builtin
+	j.MayAlter = j.MayAlter || f.body.Schema
 	j.KeepsPlans = j.KeepsPlans || f.Language == "plpgsql"
 	j.AsksLastWrite = j.AsksLastWrite || f.Builtin && (f.Name == "lastval" || f.Name == "currval")
 	compiled := f.Builtin || f.Language == "c" || f.Language == "internal"
@@ -296,8 +303,12 @@ func (j *judge) lookForSettings(f *object) {
 // source judges a function by its body.
 func (j *judge) source(f *object, name string) {
 	if outer, vague := j.path, j.vague; f.Path != nil {
-		j.path, j.vague = parsePath(*f.Path, outer), strings.Contains(*f.Path, "$user")
-		defer func() { j.path, j.vague = outer, vague }()
+		j.path = parsePath(*f.Path, outer)
+		j.vague = strings.Contains(*f.Path, "$user")
+		defer func() {
+			j.path = outer
+			j.vague = vague
+		}()
 	}
 	class := f.body.Class
 	if f.body.Opaque || f.body.SetsPath || f.body.Replans {
@@ -349,12 +360,14 @@ func (j *judge) relation(o *object, how classify.Kind) {
 	if how != classify.Relation {
 		set = &j.Writes
 	}
-	if *set = schema.Union(*set, pool.Table(o.OID)); len(o.Children) > mostChildren {
+	*set = schema.Union(*set, pool.Table(o.OID))
+	if len(o.Children) > mostChildren {
 		*set = pool.AllTables()
 	} else {
 		j.relations(o.Children, how)
 	}
-	if j.tree(o.tree); o.Builtin || o.Kind == sequence || o.Kind == foreign {
+	j.tree(o.tree)
+	if o.Builtin || o.Kind == sequence || o.Kind == foreign {
 		j.add(pool.Volatile, "") // it changes with no write that we could see
 		j.OfServer = true
 	}
@@ -374,7 +387,8 @@ func (j *judge) relation(o *object, how classify.Kind) {
 	// Defaults, constraints and cascades count as triggers do: what they do is no reason to pin or refuse.
 	aside := j.aside
 	j.aside = true
-	if j.tree(o.fallbacks); how == classify.Target {
+	j.tree(o.fallbacks)
+	if how == classify.Target {
 		j.relations(o.Cascades, how)
 	}
 	j.aside = aside

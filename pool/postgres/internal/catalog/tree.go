@@ -72,7 +72,8 @@ func (t *tree) add(field string, number uint32, rest string) {
 	case number == oidCurrentSetting, number == oidCurrentSettingOrNull:
 		t.readsSettings = true
 		if args := arguments(rest); len(args) == 0 || !dottedText.MatchString(args[0]) {
-			t.class, t.ofServer = t.class|pool.Volatile, true // not a custom setting
+			t.class = t.class | pool.Volatile
+			t.ofServer = true // not a custom setting
 		}
 		return
 	case number == oidSetConfig:
@@ -98,11 +99,13 @@ func arguments(text string) (args []string) {
 		case '\\':
 			i++
 		case '{':
-			if depth++; depth == 1 {
+			depth++
+			if depth == 1 {
 				start = i
 			}
 		case '}':
-			if depth--; depth == 0 {
+			depth--
+			if depth == 0 {
 				args = append(args, text[start:i])
 			}
 		}

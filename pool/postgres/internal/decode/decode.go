@@ -92,14 +92,16 @@ func (s *Shape) Matches(fields []pgconn.FieldDescription) bool {
 // Describe returns the shape of a result whose values will be decoded.
 func Describe(types *pgtype.Map, fields []pgconn.FieldDescription) *Shape {
 	s := &Shape{Fields: slices.Clone(fields)}
-	s.Names, s.Types = make([]string, len(fields)), make([]pool.ColumnType, len(fields))
+	s.Names = make([]string, len(fields))
+	s.Types = make([]pool.ColumnType, len(fields))
 	for i, f := range fields {
 		t := columnType(f.DataTypeOID, int64(f.TypeModifier))
 		t.DatabaseType = strconv.Itoa(int(f.DataTypeOID))
 		if known, ok := types.TypeForOID(f.DataTypeOID); ok {
 			t.DatabaseType = strings.ToUpper(known.Name)
 		}
-		s.Names[i], s.Types[i] = f.Name, t
+		s.Names[i] = f.Name
+		s.Types[i] = t
 	}
 	return s
 }
@@ -113,7 +115,8 @@ func columnType(oid uint32, modifier int64) pool.ColumnType {
 	}
 	switch oid {
 	case pgtype.TextOID, pgtype.ByteaOID, pgtype.VarcharOID, pgtype.BPCharOID, pgtype.VarbitOID:
-		t.Length, t.HasLength = math.MaxInt64, true
+		t.Length = math.MaxInt64
+		t.HasLength = true
 		if modifier >= 0 && oid == pgtype.VarbitOID {
 			t.Length = modifier
 		} else if modifier >= 0 {
@@ -122,10 +125,13 @@ func columnType(oid uint32, modifier int64) pool.ColumnType {
 	case pgtype.NumericOID:
 		t.ScanType = reflect.TypeFor[float64]()
 		if modifier >= 0 {
-			t.Precision, t.Scale, t.HasPrecision = (modifier-header)>>16&low, (modifier-header)&low, true
+			t.Precision = (modifier - header) >> 16 & low
+			t.Scale = (modifier - header) & low
+			t.HasPrecision = true
 		}
 	case pgtype.TimestampOID, pgtype.TimestamptzOID, pgtype.TimeOID, pgtype.TimetzOID, pgtype.IntervalOID:
-		t.Scale, t.HasPrecision = 6, true
+		t.Scale = 6
+		t.HasPrecision = true
 		if modifier&low != low {
 			t.Scale = modifier & low
 		}

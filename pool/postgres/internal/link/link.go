@@ -35,6 +35,7 @@ type Link struct {
 	pending   []Step // what has yet to be sent of the open transaction
 	abandoned bool   // a transaction has ended by closing the connection, which then reports it open for ever
 
+	gauge             *gauge
 	epoch             time.Time
 	started, lastUsed time.Duration // since epoch: when the current call began, and when the server last answered
 }

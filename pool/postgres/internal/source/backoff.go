@@ -43,7 +43,8 @@ func (b *backoff) fail(err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.err == nil {
-		b.delay, b.next = minBackoff, time.Time{} // one failure may be chance, so the next attempt goes ahead
+		b.delay = minBackoff
+		b.next = time.Time{} // one failure may be chance, so the next attempt goes ahead
 	}
 	b.err = err
 }

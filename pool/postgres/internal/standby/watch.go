@@ -202,7 +202,8 @@ func (w *Watch) repeat(ctx context.Context, p *probe, step func()) {
 
 func (w *Watch) sample(ctx context.Context, p *probe) {
 	s := sample{at: time.Now(), mark: w.mark(), moves: w.moves.Load()}
-	if s.schema = w.primary.Schema.Number(); s.moves != p.moves {
+	s.schema = w.primary.Schema.Number()
+	if s.moves != p.moves {
 		p.close()
 		p.moves = s.moves
 	}
@@ -211,7 +212,8 @@ func (w *Watch) sample(ctx context.Context, p *probe) {
 		return // the replicas grow too old by themselves
 	}
 	s.lineage = row[0]
-	if s.position, _ = strconv.ParseUint(row[1], 10, 64); row[3] == "off" || w.asyncCommits.Load() {
+	s.position, _ = strconv.ParseUint(row[1], 10, 64)
+	if row[3] == "off" || w.asyncCommits.Load() {
 		s.position = pastLastRecord(row[2])
 	}
 	w.mu.Lock()
@@ -245,7 +247,8 @@ func (w *Watch) poll(ctx context.Context, s *Standby, p *probe) {
 	if next.schema != last.schema && next.schema != 0 {
 		s.server.Schema.Advance() // it has replayed the primary's DDL
 	}
-	if s.progress.Store(next); next.problem != "" && next.problem != last.problem && ctx.Err() == nil {
+	s.progress.Store(next)
+	if next.problem != "" && next.problem != last.problem && ctx.Err() == nil {
 		w.warn(s.name, next.problem)
 	}
 	if connected && errors.Is(err, context.DeadlineExceeded) {
@@ -296,7 +299,8 @@ func (p *probe) ask(ctx context.Context, query string) (row []string, err error)
 	ctx, cancel := context.WithTimeout(ctx, answerBy)
 	defer cancel()
 	if p.conn == nil {
-		if p.conn, err = p.server.Connect(ctx); err != nil {
+		p.conn, err = p.server.Connect(ctx)
+		if err != nil {
 			return nil, err
 		}
 	}
