@@ -82,6 +82,10 @@ type Config struct {
 	Timeout      time.Duration // of a wait; with 0 or less nobody waits
 	ReclaimIdle  time.Duration // after which a waiter may take an idle borrower's slot, unless it is 0
 	Epoch        time.Time     // at which its clock starts
+
+	// Yield makes whoever hands a slot over give up its core too. The slot is then used at once, and does not lie idle while its last
+	// borrower goes on. But that borrower goes behind all other goroutines, which lengthens the tail if they keep every core busy.
+	Yield bool
 }
 
 // Lender lends slots. Goroutines may share it.
@@ -105,13 +109,15 @@ type Lender struct {
 	mu sync.Mutex // guards queue, and the waiters in it; taken before a mutex of free
 	queue
 
-	listing listing
+	waitedInVain atomic.Int64 // the total time of the waits that have failed
+	listing      listing
 }
 
 type slot struct {
-	ticket atomic.Pointer[Ticket]
-	loans  atomic.Uint64
-	_      [112]byte // keeps neighbours on their own cache lines
+	ticket    atomic.Pointer[Ticket]
+	loans     atomic.Uint64
+	waitedFor atomic.Int64 // the total time for which its borrowers have waited
+	_         [104]byte    // keeps neighbours on their own cache lines
 }
 
 // New returns a lender whose slots are all free.
@@ -156,11 +162,15 @@ func (l *Lender) Take(ctx context.Context, t *Ticket, ask Ask) error {
 	if l.TryTake(ctx, t, ask.Since) {
 		return nil
 	}
-	if err := l.wait(ctx, t, ask); err != nil {
+	err := l.wait(ctx, t, ask)
+	waited := l.Now() - ask.Since
+	if err != nil {
+		l.waitedInVain.Add(int64(waited))
 		return l.Explain(err, ask.Since)
 	}
+	l.slots[t.slot].waitedFor.Add(int64(waited))
 	if !t.begun {
-		t.waited = l.Now() - ask.Since
+		t.waited = waited
 	}
 	t.begun = true
 	return nil
@@ -195,20 +205,15 @@ func (l *Lender) Return(t *Ticket, how Leaving) {
 	} else {
 		next = l.passFreeLocked()
 	}
-	yield := next != nil && l.grants%min(yieldEvery, l.cfg.Size) == 0
 	l.mu.Unlock()
 
 	if next != nil {
 		next.answer <- nil // outside the mutex, since waking a goroutine can take a system call
-	}
-	if yield {
-		runtime.Gosched()
+		if l.cfg.Yield {
+			runtime.Gosched()
+		}
 	}
 }
-
-// A slot that has been handed over lies idle until its new borrower gets a core, and so a queue that has formed never drains.
-// Giving up the core cures that, but puts the goroutine that does so behind all others. So only one hand-over in yieldEvery does.
-const yieldEvery = 4
 
 // Wanted reports whether an urgent caller waits, so that a slot which is free to leave must come back between statements.
 func (l *Lender) Wanted() bool { return l.urgent.Load() > 0 }

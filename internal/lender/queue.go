@@ -18,7 +18,6 @@ type queue struct {
 	armed      bool
 	shedder    shedder
 
-	grants  int   // counts the waiters that have been served
 	totals  Stats // the fields that concern waiting
 	shut    bool
 	retired int // counts the slots that have come back since it was shut
@@ -80,11 +79,10 @@ func (l *Lender) enqueue(w *waiter) bool {
 		w.answer <- dberrors.ErrClosed
 		return false
 	}
+	first := l.head == nil // otherwise whoever frees a slot sees that someone waits
 	l.insertLocked(w)
-	if next := l.passFreeLocked(); next != nil {
-		next.answer <- nil
-	}
-	if w.ticket == nil {
+	if first && l.passFreeLocked() != nil {
+		w.answer <- nil
 		return false
 	}
 	l.totals.Waits++
@@ -95,7 +93,7 @@ func (l *Lender) enqueue(w *waiter) bool {
 	return true
 }
 
-// passFreeLocked is passLocked for a free slot, if there is one. One is enough, since everyone who frees a slot or joins the
+// passFreeLocked is passLocked for a free slot, if there is one. One is enough, since everyone who frees a slot or starts the
 // queue comes here.
 func (l *Lender) passFreeLocked() *waiter {
 	slot, ok := l.free.Get()
@@ -121,7 +119,6 @@ func (l *Lender) passLocked(slot int, early bool) *waiter {
 	w := l.nextLocked(early)
 	l.lend(slot, w.ticket)
 	l.removeLocked(w)
-	l.grants++
 	return w
 }
 
@@ -197,7 +194,6 @@ func (l *Lender) countLocked(w *waiter, delta int32) {
 func (l *Lender) removeLocked(w *waiter) {
 	l.linkLocked(w.prev, w.next)
 	l.countLocked(w, -1)
-	l.totals.WaitTime += l.Now() - w.since
 	if w.ticket.group != nil {
 		l.grouped = slices.DeleteFunc(l.grouped, func(other *waiter) bool { return other == w })
 	}

@@ -23,8 +23,10 @@ func (l *Lender) Stats() Stats {
 	defer l.mu.Unlock()
 	stats := l.totals
 	stats.InUse = l.cfg.Size - l.retired - l.Free()
+	stats.WaitTime = time.Duration(l.waitedInVain.Load())
 	for i := range l.slots {
 		stats.Loans += l.slots[i].loans.Load()
+		stats.WaitTime += time.Duration(l.slots[i].waitedFor.Load())
 	}
 	return stats
 }

@@ -23,7 +23,8 @@ type Lock struct {
 
 // New returns a free lock.
 func New(timeout time.Duration) *Lock {
-	return &Lock{queue: lender.New(lender.Config{Size: 1, Timeout: timeout, Epoch: time.Now()})}
+	// A writer goes on to sync, and the next one must not wait for its core meanwhile.
+	return &Lock{queue: lender.New(lender.Config{Size: 1, Timeout: timeout, Epoch: time.Now(), Yield: true})}
 }
 
 // Place is one writer's place in the queue. It belongs to one goroutine at a time, and is not tied to a connection.

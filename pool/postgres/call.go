@@ -86,6 +86,8 @@ func (cl *call) clear() {
 	*cl = call{buffers: spare}
 }
 
+func (cl *call) guarded() bool { return cl.guard != standby.Position{} }
+
 // batch returns the call's batch, or nil.
 func (cl *call) batch() *native.Batch {
 	if cl.native == nil {
@@ -210,12 +212,11 @@ func (c *conn) finish(err error) pool.Outcome {
 	c.leftovers.After(err)
 	if err == nil {
 		c.link.Answered()
-	}
-	if err == nil && call.guard != (standby.Position{}) {
-		c.replayed = call.guard
-	}
-	if code := dberrors.Code(err); code == codeNoFunction || code == codeNoTable {
+	} else if code := dberrors.Code(err); code == codeNoFunction || code == codeNoTable {
 		c.pool.schema.Doubt() // so that it is known as soon as it is made
+	}
+	if err == nil && call.guarded() {
+		c.replayed = call.guard
 	}
 	if call.runsIn == noTx && c.link.Pg.TxStatus() == 'T' { // it has begun a transaction
 		c.link.Queue(c.view.Settings().Local...)

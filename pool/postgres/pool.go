@@ -93,7 +93,8 @@ func configure(cfg pool.Config, o options, epoch time.Time) (configured, error) 
 		return configured{}, errors.New("dblease: Configure changed MaxConns; set DATABASE_POOL_SIZE (Config.Size) instead")
 	}
 	p := &Pool{common: newCommon(cfg, config, o.alwaysReset), address: config.ConnConfig}
-	p.slots = lender.New(lender.Config{Size: cfg.Size, Timeout: cfg.Timeout, ReclaimIdle: cfg.ReclaimIdle, Epoch: epoch})
+	// The server works on the next holder's statement while the last holder goes on, so that statement should leave first.
+	p.slots = lender.New(lender.Config{Size: cfg.Size, Timeout: cfg.Timeout, ReclaimIdle: cfg.ReclaimIdle, Epoch: epoch, Yield: true})
 	p.server = standby.Server{Connect: connectorOf(config), Schema: p.schema, InUse: func() bool { return p.slots.Stats().InUse > 0 }}
 	return configured{p, config}, nil
 }

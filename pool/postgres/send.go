@@ -10,7 +10,6 @@ import (
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/pool/postgres/internal/leftover"
 	"github.com/dblease/dblease/pool/postgres/internal/link"
-	"github.com/dblease/dblease/pool/postgres/internal/standby"
 )
 
 // way says by what means a call's statements reach the server.
@@ -96,7 +95,7 @@ func (c *conn) sendAhead(way way) error {
 		}
 	}
 	c.wrap()
-	if call.guard != (standby.Position{}) {
+	if call.guarded() {
 		c.link.Queue(call.guard.Guard())
 	}
 	if err := c.link.Flush(call.ctx); err != nil {
@@ -109,7 +108,7 @@ func (c *conn) sendAhead(way way) error {
 func (c *conn) prelude() []link.Step {
 	call := &c.call
 	steps := c.link.Pending()
-	if call.guard != (standby.Position{}) {
+	if call.guarded() {
 		steps = append(steps, call.guard.Guard())
 	}
 	if c.sendsSettings() {
@@ -142,8 +141,7 @@ func stepsOf(statements []string) (steps []link.Step) {
 // that come this way take no snapshot, unlike those of a prelude.
 func (c *conn) wrap() {
 	call := &c.call
-	guarded := call.guard != (standby.Position{})
-	if !c.link.InTx() && (call.tenant.Settings != "" || guarded) {
+	if !c.link.InTx() && (call.tenant.Settings != "" || call.guarded()) {
 		c.queueWrapper(call.statement)
 		call.runsIn = wrapperTx
 		call.endsTx = true

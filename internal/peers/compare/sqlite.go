@@ -121,8 +121,8 @@ func (s *suite) sqlite() {
 
 	one := open(pool.Config{URL: s.file(), Shards: 1})
 	defer one.Close()
-	s.row("SQLite shards", entrant{name: fmt.Sprint(db.Info().Config.Shards, " shards"), work: point},
-		entrant{name: "1 shard", work: leased(one, sqlxStore(one).point)})
+	s.row("SQLite shards", entrant{name: fmt.Sprint(db.Info().Config.Shards, " shards"), work: point, clients: poolSize},
+		entrant{name: "1 shard", work: leased(one, sqlxStore(one).point), clients: poolSize})
 	s.row("SQLite crowd", entrant{name: "640 goroutines", work: point, clients: 640},
 		entrant{name: "64 goroutines", work: point})
 	s.besideWrites()
