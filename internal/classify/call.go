@@ -23,7 +23,7 @@ func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
 	}
 	if builtIn(name) {
 		c.castTo(ts, g.call, g.open+1, end) // date(x) is a cast too
-		switch class, special := SpecialFunction(name.Name); {
+		switch class, special := specialFunction(name.Name); {
 		case name.Name == "lastval" && len(args) == 0, name.Name == "currval" && g.commas == 0:
 			return c.lastWrite()
 		case name.Name == "set_config":
@@ -91,9 +91,9 @@ func (c *classifier) setConfig(args sqltext.Tokens) pool.Class {
 	return pool.Doubt
 }
 
-// NamesClock reports whether PostgreSQL, reading text as a date or time, might consult the clock. Only a range, an array
+// namesClock reports whether PostgreSQL, reading text as a date or time, might consult the clock. Only a range, an array
 // or a row can be long and still be read so.
-func NamesClock(text string) bool {
+func namesClock(text string) bool {
 	const longest = 64
 	if start := strings.TrimLeft(text, " \t\r\n"); len(start) > longest && !strings.Contains("[({", start[:1]) ||
 		strings.Contains(strings.TrimSuffix(text, "'"), "'") {
@@ -107,13 +107,13 @@ func NamesClock(text string) bool {
 	return false
 }
 
-// ArgumentNamesClock is NamesClock for all the text in an argument.
+// ArgumentNamesClock is namesClock for all the text in an argument.
 func ArgumentNamesClock(arg any) bool {
 	switch arg := arg.(type) {
 	case nil, int, int64, []byte, time.Time:
 		return false
 	case string:
-		return NamesClock(arg)
+		return namesClock(arg)
 	}
 	valuer, _ := arg.(driver.Valuer)
 	switch v := reflect.ValueOf(arg); {
@@ -121,9 +121,9 @@ func ArgumentNamesClock(arg any) bool {
 	case valuer != nil:
 		value, _ := valuer.Value() // the driver will report the error
 		text, _ := value.(string)
-		return NamesClock(text)
+		return namesClock(text)
 	case v.Kind() == reflect.String:
-		return NamesClock(v.String())
+		return namesClock(v.String())
 	case v.Kind() == reflect.Pointer:
 		return ArgumentNamesClock(v.Elem().Interface())
 	case v.Kind() == reflect.Slice && v.Len() > 0 && !v.Index(0).CanInt() && !v.Index(0).CanUint():
@@ -138,5 +138,5 @@ func ArgumentNamesClock(arg any) bool {
 
 // valueMatters reports whether a token is a value that changes a verdict, or a function whose arguments do.
 func valueMatters(t sqltext.Token) bool {
-	return t.Kind == sqltext.String && NamesClock(t.Text[1:]) || t.Is("set_config", "current_setting")
+	return t.Kind == sqltext.String && namesClock(t.Text[1:]) || t.Is("set_config", "current_setting")
 }

@@ -27,8 +27,8 @@ func SQLiteFunction(name string, builtin, scalar, deterministic bool) pool.Class
 	return pool.Doubt
 }
 
-// SpecialFunction returns the class of one of PostgreSQL's own functions, if its effect is known.
-func SpecialFunction(name string) (pool.Class, bool) {
+// specialFunction returns the class of one of PostgreSQL's own functions, if its effect is known.
+func specialFunction(name string) (pool.Class, bool) {
 	switch advisory := strings.HasPrefix(name, "pg_advisory_") || strings.HasPrefix(name, "pg_try_advisory_"); {
 	case name == "nextval", name == "setval", name == "pg_notify":
 		return pool.Write, true
@@ -43,7 +43,7 @@ func SpecialFunction(name string) (pool.Class, bool) {
 // CompiledFunction judges a PostgreSQL function that is written in C. The volatility is i, s or v. converts says that it
 // is behind an operator or a cast, and so is stable only because of a setting such as TimeZone.
 func CompiledFunction(name, volatility string, builtin, converts bool) pool.Class {
-	if class, special := SpecialFunction(name); special && builtin {
+	if class, special := specialFunction(name); special && builtin {
 		return class
 	}
 	switch {

@@ -40,7 +40,7 @@ func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 		case t.Kind == sqltext.Punct:
 			i = c.punctuation(ts, i)
 		case t.Kind == sqltext.String:
-			if c.dialect == sqltext.Postgres && NamesClock(t.Text[strings.IndexAny(t.Text, "'$")+1:]) {
+			if c.dialect == sqltext.Postgres && namesClock(t.Text[strings.IndexAny(t.Text, "'$")+1:]) {
 				class |= pool.Volatile
 				c.Perishable = true
 			}

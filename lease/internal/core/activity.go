@@ -8,8 +8,8 @@ import (
 	dberrors "github.com/dblease/dblease/errors"
 )
 
-// NoLease is the name of a holder that has no lease.
-const NoLease = "(no lease)"
+// noLease is the name of a holder that has no lease.
+const noLease = "(no lease)"
 
 // Totals is what a holder has done so far.
 type Totals struct {
@@ -66,7 +66,7 @@ type Use struct{ Held, Idle, Pinned time.Duration }
 
 // wakeLocked ends a rest.
 func (h *Holder) wakeLocked(now time.Duration, next doing) {
-	if h.doing == resting && (h.pins&^ShortStream != 0 || h.acquires > 0) {
+	if h.doing == resting && (h.pins&^shortStream != 0 || h.acquires > 0) {
 		h.pinnedIdle += now - h.idleSince
 	}
 	h.doing = next
@@ -120,12 +120,12 @@ func (h *Holder) account(c *Call, statement bool) {
 
 // markDoubt puts the connection in doubt. suspect is the function that has caused that, if one has.
 func (h *Holder) markDoubt(suspect string) {
-	if !h.marks.Has(Doubt) || h.suspect == "" {
+	if !h.marks.Has(inDoubt) || h.suspect == "" {
 		h.mu.Lock()
 		h.suspect = suspect
 		h.mu.Unlock()
 	}
-	h.marks |= Doubt
+	h.marks |= inDoubt
 }
 
 // Totals returns what the holder has done so far.
@@ -138,7 +138,7 @@ func (h *Holder) Totals() Totals {
 // Name returns the name of the holder's lease.
 func (h *Holder) Name() string {
 	if h.lease == nil {
-		return NoLease
+		return noLease
 	}
 	return h.lease.Name()
 }
@@ -149,7 +149,7 @@ func (h *Holder) Describe() dberrors.Holder {
 	h.mu.Lock()
 	a, pins := h.activity, h.pinsLocked()
 	h.mu.Unlock()
-	d := dberrors.Holder{Name: h.Name(), InTx: pins.Has(Transaction), LastSQL: h.source.info.Mask(a.lastSQL), Pinned: pins.explain(a.suspect)}
+	d := dberrors.Holder{Name: h.Name(), InTx: pins.Has(transaction), LastSQL: h.source.info.Mask(a.lastSQL), Pinned: pins.explain(a.suspect)}
 	if a.doing != absent {
 		d.Held = max(now-a.since, 0)
 	}

@@ -129,7 +129,7 @@ func (h *Holder) runOnLiveConn(c *Call) error {
 			return err
 		}
 		err := h.attempt(c)
-		mayMove := h.unsent && h.role != OnReplica // another connection might lead to a server that is further behind
+		mayMove := h.unsent && h.role != forReplica // another connection might lead to a server that is further behind
 		if err == nil || !mayMove || c.Ctx.Err() != nil {
 			return err
 		}
@@ -169,7 +169,7 @@ func (h *Holder) afterPanic(c *Call) {
 		return
 	}
 	marks := h.marks
-	h.marks |= Doubt // in case Abandon meets the same panic
+	h.marks |= inDoubt // in case Abandon meets the same panic
 	out := h.conn.Abandon()
 	h.marks = marks
 	if c.Op.IsStatement() && c.Class != 0 {

@@ -19,7 +19,7 @@ var errConnectionLost = fmt.Errorf("%w: its connection was lost, and with it a t
 type checkout struct {
 	conn    pool.Conn
 	tenant  tenant
-	marks   Pins // State and Doubt, which last until a reset
+	marks   Pins // hasState and inDoubt, which last until a reset
 	history history
 
 	inTx, broken, unsent bool // from the last [pool.Outcome]
@@ -43,7 +43,7 @@ func (h *Holder) Connect(ctx context.Context) error {
 		return err
 	}
 	err := h.take(ctx)
-	if err == ErrEnded {
+	if err == errEnded {
 		return sql.ErrTxDone // only a transaction's holder can have ended under a reference to its lease
 	}
 	if err != nil {

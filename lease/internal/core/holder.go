@@ -13,8 +13,8 @@ import (
 )
 
 var (
-	// ErrEnded means that the holder has ended, and the call may run on another. It never reaches a user.
-	ErrEnded = errors.New("core: the holder has ended")
+	// errEnded means that the holder has ended, and the call may run on another. It never reaches a user.
+	errEnded = errors.New("core: the holder has ended")
 	// ErrOccupied means that the holder is in use, and the call may run on another. It never reaches a user.
 	ErrOccupied = errors.New("core: the holder is occupied")
 
@@ -24,31 +24,31 @@ var (
 		"connection state; finish that first", dberrors.ErrLeaseOccupied)
 )
 
-// Role says whom a holder serves.
-type Role uint8
+// role says whom a holder serves.
+type role uint8
 
 // The roles.
 const (
-	Leased    Role = iota // a lease
-	OnReplica             // a lease's reads from a replica
-	Unleased              // several calls that have no lease
-	Spare                 // a lease whose own holder is occupied
-	Single                // one call that has no lease
+	forLease   role = iota // a lease
+	forReplica             // a lease's reads from a replica
+	forNoLease             // several calls that have no lease
+	asSpare                // a lease whose own holder is occupied
+	forOneCall             // one call that has no lease
 )
 
 // fleeting reports whether the holder is not a lease's own, so that its caller cannot count on meeting its connection again.
-func (r Role) fleeting() bool { return r >= Unleased }
+func (r role) fleeting() bool { return r >= forNoLease }
 
 // endsByItself reports whether the holder ends with its statement, stream or transaction, and not when it is told to.
-func (r Role) endsByItself() bool { return r >= Spare }
+func (r role) endsByItself() bool { return r >= asSpare }
 
 // Holder is the right to one connection, which it takes when a call first needs it. Goroutines share it by taking turns: they
 // enter, Run a call, and Leave.
 type Holder struct {
 	// Fixed by init.
 	source *Source
-	lease  *Lease // nil for a Single
-	role   Role
+	lease  *Lease // nil for one call that has no lease
+	role   role
 
 	slot atomic.Int32 // of the last checkout
 	turn turn.Turn
@@ -70,7 +70,7 @@ type Holder struct {
 	activity
 }
 
-func (h *Holder) init(source *Source, l *Lease, role Role) {
+func (h *Holder) init(source *Source, l *Lease, role role) {
 	h.source = source
 	h.lease = l
 	h.role = role
@@ -79,7 +79,7 @@ func (h *Holder) init(source *Source, l *Lease, role Role) {
 }
 
 // newHolder returns a holder whose turn the caller has.
-func newHolder(source *Source, l *Lease, role Role) *Holder {
+func newHolder(source *Source, l *Lease, role role) *Holder {
 	h := new(Holder)
 	h.init(source, l, role)
 	h.turn.Try() // nobody else knows of it yet
@@ -98,7 +98,7 @@ func (h *Holder) Slot() int { return int(h.slot.Load()) }
 // enter takes the turn for a call outside any Tx. If it succeeds, Leave must follow.
 func (h *Holder) enter(ctx context.Context) error {
 	err := h.take(ctx)
-	if err == ErrEnded && h.Pins().Has(State) {
+	if err == errEnded && h.Pins().Has(hasState) {
 		return errStateEnded
 	}
 	if err != nil || !h.occupied() {
@@ -110,7 +110,7 @@ func (h *Holder) enter(ctx context.Context) error {
 				return err
 			}
 		}
-		if h.findPins().Has(State) {
+		if h.findPins().Has(hasState) {
 			return errNoSpare
 		}
 		return ErrOccupied
@@ -136,7 +136,7 @@ func (h *Holder) take(ctx context.Context) error {
 	if err := h.turn.Take(ctx); err != turn.ErrClosed {
 		return err
 	}
-	return ErrEnded
+	return errEnded
 }
 
 // orLeave keeps the turn only if fn succeeds.
@@ -199,5 +199,5 @@ func (h *Holder) leaksTx() bool {
 	case h.tx != nil:
 		return h.tx.ctx.Err() == nil // otherwise database/sql is rolling it back
 	}
-	return h.stream == nil && h.role == Leased
+	return h.stream == nil && h.role == forLease
 }

@@ -48,7 +48,7 @@ type spares struct {
 
 // Init starts a zero Lease with one reference.
 func (l *Lease) Init(ctx context.Context, env *Env, name string) {
-	l.init(ctx, env, Leased)
+	l.init(ctx, env, forLease)
 	l.given = name
 	if _, own := ctx.(*Own); own {
 		l.main.ticket.Urgent = true
@@ -58,11 +58,11 @@ func (l *Lease) Init(ctx context.Context, env *Env, name string) {
 // Anonymous starts a lease that has no name, and allows connection state only to a sql.Conn.
 func Anonymous(env *Env) *Lease {
 	l := new(Lease)
-	l.init(context.Background(), env, Unleased)
+	l.init(context.Background(), env, forNoLease)
 	return l
 }
 
-func (l *Lease) init(ctx context.Context, env *Env, role Role) {
+func (l *Lease) init(ctx context.Context, env *Env, role role) {
 	l.env = env
 	l.ctx = ctx
 	l.refs = 1
@@ -70,7 +70,7 @@ func (l *Lease) init(ctx context.Context, env *Env, role Role) {
 }
 
 // anonymous reports whether the lease only keeps several calls that have no lease on one holder.
-func (l *Lease) anonymous() bool { return l.main.role == Unleased }
+func (l *Lease) anonymous() bool { return l.main.role == forNoLease }
 
 // Main returns the lease's own holder.
 func (l *Lease) Main() *Holder { return &l.main }
@@ -121,18 +121,18 @@ func (l *Lease) Unref() {
 // that one is occupied, or one with no lease if l is nil or has ended. With oneConn, a spare will not do.
 func Enter(ctx context.Context, env *Env, l *Lease, oneConn bool) (*Holder, error) {
 	if l == nil {
-		return newHolder(env.Primary, nil, Single), nil
+		return newHolder(env.Primary, nil, forOneCall), nil
 	}
 	switch err := l.main.enter(ctx); {
 	case err == ErrOccupied && oneConn:
 		return nil, errOneConn
-	case err != ErrOccupied && err != ErrEnded:
+	case err != ErrOccupied && err != errEnded:
 		return &l.main, err
 	}
 	if spare := l.newSpare(); spare != nil {
 		return spare, nil
 	}
-	return newHolder(env.Primary, nil, Single), nil
+	return newHolder(env.Primary, nil, forOneCall), nil
 }
 
 // EnterAtOnce takes the turn of the lease's own holder if that is free, or else of a spare if the pool has a connection
@@ -141,7 +141,7 @@ func (l *Lease) EnterAtOnce(ctx context.Context) *Holder {
 	if l.main.tryEnter() {
 		return &l.main
 	}
-	if l.main.Pins().Has(State | Doubt | Transaction) {
+	if l.main.Pins().Has(hasState | inDoubt | transaction) {
 		return nil // a statement could mean something else on another connection
 	}
 	spare := l.newSpare()
@@ -154,7 +154,7 @@ func (l *Lease) EnterAtOnce(ctx context.Context) *Holder {
 
 // newSpare returns a holder whose turn the caller has, or nil if the lease has ended.
 func (l *Lease) newSpare() *Holder {
-	spare := newHolder(l.env.Primary, l, Spare)
+	spare := newHolder(l.env.Primary, l, asSpare)
 	if !l.adopt(spare) {
 		return nil
 	}

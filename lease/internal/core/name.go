@@ -46,7 +46,7 @@ func (n name) String() string {
 	case n.method != "":
 		return n.method + " " + (&url.URL{Path: n.path[:min(len(n.path), longestPath)]}).EscapedPath()
 	}
-	return NoLease
+	return noLease
 }
 
 // label is the name, if that comes from a set which no client can grow.

@@ -10,11 +10,11 @@ type Pins uint8
 
 // The reasons.
 const (
-	Transaction Pins = 1 << iota
-	Streaming        // a result is still being read
-	ShortStream      // the same, but only because reading it ahead could have taken long
-	State            // a statement has set connection state, or has begun a transaction that no Tx stands for
-	Doubt            // a statement may have set state
+	transaction Pins = 1 << iota
+	longStream       // a result is still being read
+	shortStream      // the same, but only because reading it ahead could have taken long
+	hasState         // a statement has set connection state, or has begun a transaction that no Tx stands for
+	inDoubt          // a statement may have set state
 	Acquire          // counted
 	SQLConn          // counted
 )
@@ -25,16 +25,16 @@ func (p Pins) Has(other Pins) bool { return p&other != 0 }
 // explain says in plain words why a connection cannot leave. cause is the function behind any doubt.
 func (p Pins) explain(cause string) string {
 	switch {
-	case p.Has(Doubt) && cause != "":
+	case p.Has(inDoubt) && cause != "":
 		return "it called " + cause + "(), which may have set connection state; if that function changes nothing, name it " +
 			"in Config.ReadOnlyFunctions"
-	case p.Has(Transaction):
+	case p.Has(transaction):
 		return "a transaction is open"
-	case p.Has(State):
+	case p.Has(hasState):
 		return "it has set connection state"
-	case p.Has(Doubt):
+	case p.Has(inDoubt):
 		return "it ran a statement that may have set connection state"
-	case p.Has(Streaming):
+	case p.Has(longStream):
 		return "a result is still being read"
 	case p.Has(Acquire):
 		return "it came from Acquire or Conn, and has not been released"
@@ -48,15 +48,15 @@ func (p Pins) explain(cause string) string {
 func (h *Holder) findPins() Pins {
 	pins := h.marks
 	if h.inTx || h.tx != nil {
-		pins |= Transaction
+		pins |= transaction
 	}
 	if h.inTx && h.tx == nil {
-		pins |= State
+		pins |= hasState
 	}
 	if h.stream != nil && h.stream.short() {
-		pins |= ShortStream
+		pins |= shortStream
 	} else if h.stream != nil {
-		pins |= Streaming
+		pins |= longStream
 	}
 	return pins
 }
@@ -120,7 +120,7 @@ func (h *Holder) yield(ctx context.Context) bool {
 		return false
 	}
 	defer h.Leave()
-	if h.Pins() == ShortStream {
+	if h.Pins() == shortStream {
 		h.finishShort(ctx)
 	}
 	return h.releaseUnpinned(false)
@@ -157,7 +157,7 @@ func (h *Holder) Loosen() {
 	l := h.source.Slots
 	h.mu.Lock()
 	wanted := h.role.fleeting() || h.yielding || l.Wanted() || l.Config().ReclaimIdle > 0
-	wanted = wanted && h.pinsLocked() == ShortStream && l.Now()-h.idleSince >= leftAlone
+	wanted = wanted && h.pinsLocked() == shortStream && l.Now()-h.idleSince >= leftAlone
 	h.mu.Unlock()
 	if wanted && h.turn.Try() {
 		go func() {

@@ -29,7 +29,7 @@ func (l *Lease) ReadReplica(ctx context.Context, atOnce bool, candidates func() 
 	}
 	for h := l.replica.Load(); h != nil; h = l.replica.Load() {
 		err := h.enterReplica(ctx, atOnce)
-		if err == ErrEnded && h != l.replica.Load() {
+		if err == errEnded && h != l.replica.Load() {
 			continue // it was a candidate that has failed
 		}
 		if err != nil {
@@ -42,7 +42,7 @@ func (l *Lease) ReadReplica(ctx context.Context, atOnce bool, candidates func() 
 		return read(h)
 	}
 	for _, source := range candidates() {
-		h := newHolder(source, l, OnReplica)
+		h := newHolder(source, l, forReplica)
 		if !l.replica.CompareAndSwap(nil, h) {
 			return l.ReadReplica(ctx, atOnce, candidates, read)
 		}

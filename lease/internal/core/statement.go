@@ -85,7 +85,7 @@ func (h *Holder) refusal(c *Call) error {
 	switch {
 	case c.Parallel && c.Class.Has(pool.State|pool.NeedsLease|pool.LastWrite|pool.Boundary):
 		return ErrOccupied
-	case c.Class.Has(pool.State|pool.NeedsLease) && fleeting && h.role == Spare:
+	case c.Class.Has(pool.State|pool.NeedsLease) && fleeting && h.role == asSpare:
 		return errStateOnSpare
 	case c.Class.Has(pool.NeedsLease) && fleeting && !h.keeps(c):
 		return errStateVanishes
@@ -105,7 +105,7 @@ func (h *Holder) wroteLast(c *Call) bool {
 
 // keeps reports whether a call with no lease will be followed by others on this connection.
 func (h *Holder) keeps(c *Call) bool {
-	if !h.ofConn && h.role == Unleased && c.OfConn != nil {
+	if !h.ofConn && h.role == forNoLease && c.OfConn != nil {
 		h.ofConn = c.OfConn()
 	}
 	return h.ofConn
@@ -149,7 +149,7 @@ func (h *Holder) note(c *Call, out pool.Outcome, failure error) {
 	}
 	c.Class |= out.Class
 	if c.Class.Has(pool.State) && failure == nil {
-		h.marks |= State
+		h.marks |= hasState
 	} else if c.Class.Has(pool.State | pool.Doubt) {
 		h.markDoubt(out.Suspect)
 	}

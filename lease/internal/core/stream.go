@@ -84,7 +84,7 @@ func (s *Stream) Next(spent *values.Result) *values.Result {
 	if r := s.pop(); r != nil {
 		return r
 	}
-	if err := s.holder.take(s.ctx); err == ErrEnded {
+	if err := s.holder.take(s.ctx); err == errEnded {
 		return cmp.Or(s.pop(), &values.Result{Done: true, Err: ErrRowsEnded})
 	} else if err != nil {
 		return &values.Result{Done: true, Err: err}

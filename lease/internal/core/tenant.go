@@ -85,7 +85,7 @@ func (h *Holder) useTenant(c *Call) error {
 
 // switchKey resets the connection if anything may be left on it, and sets it up for the call's key.
 func (h *Holder) switchKey(c *Call) error {
-	if h.marks.Has(State) {
+	if h.marks.Has(hasState) {
 		return errKeyHeld
 	}
 	if h.dirty() {

@@ -105,7 +105,7 @@ func (t *Tx) Enter(c *Call) error {
 	}
 	if err := h.take(ctx); err != nil && t.Finished() {
 		return sql.ErrTxDone
-	} else if err == ErrEnded {
+	} else if err == errEnded {
 		return errTxEnded
 	} else if err != nil {
 		return err
@@ -164,7 +164,7 @@ func (t *Tx) end(c *Call) (err error) {
 func (t *Tx) close(committed bool) {
 	h := t.holder
 	// What a function may have left on a lost connection matters to nobody if it ran in a transaction that has failed with it.
-	if h.broken && t.depth == 0 && !committed && h.marks == Doubt {
+	if h.broken && t.depth == 0 && !committed && h.marks == inDoubt {
 		h.marks = t.marks
 	}
 	h.mu.Lock()

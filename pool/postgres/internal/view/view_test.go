@@ -46,8 +46,8 @@ func (f fixture) run(sql string) {
 
 func (f fixture) reads(sql string) pool.Tables { return f.judge(sql).Found.Reads }
 
-func (f fixture) scope(sql string) string {
-	scope, _ := f.Scope(f.judge(sql), true)
+func (f fixture) scope() string {
+	scope, _ := f.Scope(f.judge("TABLE x"), true)
 	return scope
 }
 
@@ -74,13 +74,13 @@ func TestWhatATransactionSeesOfItsOwnDDLIsNotShared(t *testing.T) {
 
 func TestAHolderThatChangesSettingsSharesNoScopeUntilItIsReset(t *testing.T) {
 	a, b := open(t)
-	require.Equal(t, b.scope("TABLE x"), a.scope("TABLE x"))
+	require.Equal(t, b.scope(), a.scope())
 	a.run("SET statement_timeout = '9s'")
-	require.Equal(t, b.scope("TABLE x"), a.scope("TABLE x"))
+	require.Equal(t, b.scope(), a.scope())
 	a.run("SET TIME ZONE 'Asia/Tokyo'")
-	tokyo := a.scope("TABLE x")
+	tokyo := a.scope()
 	a.run("SET TIME ZONE 'Asia/Seoul'")
-	require.NotContains(t, []string{b.scope("TABLE x"), tokyo}, a.scope("TABLE x"))
+	require.NotContains(t, []string{b.scope(), tokyo}, a.scope())
 	a.Reset()
-	require.Equal(t, b.scope("TABLE x"), a.scope("TABLE x"))
+	require.Equal(t, b.scope(), a.scope())
 }
