@@ -110,10 +110,11 @@ func (c *call) stampRead() error {
 
 // updateCache clears the lease's cache if the call may have changed any answer, and keeps the answer of a plain read.
 func (c *call) updateCache(r *values.Result, err error) {
-	if c.Rescoped {
+	if c.WasReset {
 		c.home.OutdateBefore(&c.stamp)
 	}
-	if c.Class&^(pool.Volatile|pool.LastWrite) != 0 || len(c.Changed) > 0 {
+	onlyReads := c.Class&^(pool.Volatile|pool.LastWrite) == 0
+	if !onlyReads || len(c.Changed) > 0 {
 		c.home.Outdate()
 	}
 	if c.Read.Repeatable && r != nil && err == nil {

@@ -49,7 +49,7 @@ type Verdict struct {
 	Begins             bool // begins a transaction
 	Commits, RollsBack bool // ends a whole transaction
 	Midway             bool // may commit and then go on, so a failure can leave part of it applied
-	Steps              bool // a CALL or the like: Midway, unless it runs inside a transaction
+	OwnTxs             bool // runs transactions of its own, as a CALL may; it is Midway unless it runs inside one
 	Chains             bool // ends one transaction and begins the next
 	Restarts           bool // goes on after ending a transaction, so what follows may commit by itself
 	KeysOn, KeysOff    bool // sets PRAGMA foreign_keys before any transaction boundary of its own
@@ -191,7 +191,7 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		c.Listens = c.Listens || verb.Is("listen")
 		return onlyState
 	case verb.Is("vacuum", "analyze", "analyse", "reindex", "cluster"):
-		c.Steps = true
+		c.OwnTxs = true
 		c.Opaque = true // each table may have a transaction of its own
 		c.target(ts, 1)
 		return pool.Write
@@ -213,7 +213,7 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		if verb.Is("call") {
 			c.query(ts[1:])
 		}
-		c.Steps = c.Steps || slices.ContainsFunc(ts, mayCommit)
+		c.OwnTxs = c.OwnTxs || slices.ContainsFunc(ts, mayCommit)
 		return pool.Write | pool.Doubt
 	case verb.Is("execute") && len(ts) > 1:
 		return pool.Doubt
@@ -285,7 +285,7 @@ func (c *classifier) definition(ts sqltext.Tokens) pool.Class {
 	if as := ts.Index("as"); as > 0 && head.Index("table", "materialized") > 0 {
 		class = c.query(ts[as+1:]) // its query runs now, unlike that of a view or function
 	}
-	c.Steps = c.Steps || ts.Index("concurrently") > 0
+	c.OwnTxs = c.OwnTxs || ts.Index("concurrently") > 0
 	if !ts[0].Is("create") || !c.temporary(head[1:]) {
 		at := 0
 		switch {

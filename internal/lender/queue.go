@@ -122,7 +122,8 @@ func (l *Lender) passLocked(slot int, early bool) *waiter {
 	return w
 }
 
-// nextLocked decides who gets the next slot. One that has left its borrower early is meant for an urgent waiter.
+// nextLocked decides who gets the next slot. If it was taken from a borrower that is not done, an urgent waiter comes first.
+// Then comes a job runner's waiter whose group has less than a quarter of the slots, and then the head of the queue.
 func (l *Lender) nextLocked(early bool) *waiter {
 	if early && l.Wanted() {
 		for w := l.head; w != nil; w = w.next {

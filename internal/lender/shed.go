@@ -1,10 +1,6 @@
 package lender
 
-import (
-	"context"
-	"sync/atomic"
-	"time"
-)
+import "time"
 
 // In a long queue, callers get their slot just as they give up, and nobody's work is finished. The sign of that is
 // that most of those who waited long are cancelled while they hold the slot. The remedy is to refuse waiters at half
@@ -48,21 +44,4 @@ func (s *shedder) note(waited, held time.Duration, hungUp bool) {
 		limit = s.waited / time.Duration(s.hungUp) / 2
 	}
 	*s = shedder{limit: limit}
-}
-
-// group is the tickets of one job runner. They go first while they have less than a quarter of the slots.
-type group struct{ held atomic.Int32 }
-
-// add changes the number of slots that the group holds. It may be called on nil.
-func (g *group) add(delta int32) {
-	if g != nil {
-		g.held.Add(delta)
-	}
-}
-
-type groupKey struct{}
-
-// WithGroup returns a context whose requests for slots form a new group.
-func WithGroup(ctx context.Context) context.Context {
-	return context.WithValue(ctx, groupKey{}, new(group))
 }

@@ -184,6 +184,10 @@ func differences() []difference {
 			if dberrors.Code(e.want.err) == "25P02" && e.wasInTx && e.got.err != nil && len(e.got.parts) <= 1 && !e.says("panicked") {
 				e.want = e.got
 			}
+			badArguments := e.want.err != nil && dberrors.Code(e.want.err) == ""
+			if e.has("name") && badArguments && dberrors.Code(e.got.err) == "25P02" { // pgx has no need to prepare it first
+				e.want = e.got
+			}
 		},
 	}, {
 		page: "pgx.md", manual: "A batch whose arguments cannot be encoded runs none of its statements",
@@ -200,7 +204,9 @@ func differences() []difference {
 	}, {
 		page: "pgx.md", manual: "If its commit fails, the first result already gives that error.",
 		excuses: func(e *event) {
-			if len(e.got.parts) == 1 && e.got.err != nil && !slices.ContainsFunc(e.want.parts, failed) {
+			// The simple protocol reports a commit's failure, here always of a deferred foreign key, as the last query's.
+			asLast := e.run.Mode == "simple_protocol" && dberrors.Code(e.want.err) == "23503"
+			if len(e.got.parts) == 1 && e.got.err != nil && (asLast || !slices.ContainsFunc(e.want.parts, failed)) {
 				e.got.parts, e.want.parts = nil, nil
 			}
 		},
@@ -210,6 +216,12 @@ func differences() []difference {
 			if e.got.err != nil && e.want.err != nil && len(e.got.rows) == 0 && e.has("write") {
 				e.got.early, e.want.early, e.want.rows, e.want.tag = false, false, nil, e.got.tag
 			}
+		},
+	}, {
+		page: "leases.md", manual: "`LISTEN` is refused there",
+		refuses: func(e *event) (bool, bool) {
+			deaf := e.run.Lane == "pgbouncer" || e.session.tenant != "" && !e.run.setsUpSessions()
+			return e.inRaw() && deaf, e.says("would hear nothing")
 		},
 	}, {
 		page: "tenants.md", manual: "a `SAVEPOINT` in a script, a batch or `Raw` needs no `BEGIN` before it",

@@ -45,7 +45,7 @@ type call struct {
 	wasReadOnly bool // the connection's read-only setting before a statement that could change it
 
 	// These go in the prelude.
-	guard    standby.Position // zero unless the server must show that it has replayed so far
+	guard    standby.Position // on a replica, how far its server must show that it has replayed; otherwise zero
 	settings kept.Want        // the statement that applies the tenant's settings outside a transaction
 	discards []string
 
@@ -73,17 +73,17 @@ const (
 // clear forgets the call, and lets go of all that is large.
 func (cl *call) clear() {
 	const keptLength = 256
-	spare := cl.buffers
-	clear(spare.args)
-	clear(spare.items)
-	clear(spare.builder.ParamValues[:cap(spare.builder.ParamValues)])
-	_ = spare.builder.Build(nil, nil, nil) // it has no argument to fail on
-	if cap(spare.args) > keptLength || cap(spare.items) > keptLength {
-		spare = buffers{}
+	reused := cl.buffers
+	clear(reused.args)
+	clear(reused.items)
+	clear(reused.builder.ParamValues[:cap(reused.builder.ParamValues)])
+	_ = reused.builder.Build(nil, nil, nil) // it has no argument to fail on
+	if cap(reused.args) > keptLength || cap(reused.items) > keptLength {
+		reused = buffers{}
 	}
-	spare.args = spare.args[:0]
-	spare.items = spare.items[:0]
-	*cl = call{buffers: spare}
+	reused.args = reused.args[:0]
+	reused.items = reused.items[:0]
+	*cl = call{buffers: reused}
 }
 
 func (cl *call) guarded() bool { return cl.guard != standby.Position{} }
@@ -161,7 +161,7 @@ func needsNoTenant(s *view.Statement, form pool.Form) bool {
 // checkSettings looks at a statement that may make settings of its own.
 func (c *conn) checkSettings() error {
 	call, s := &c.call, c.call.statement
-	c.prepared = c.prepared || s.Prepares
+	c.meddles = c.meddles || s.Prepares
 	if s.Class.Has(pool.State | pool.Doubt) {
 		call.wasReadOnly = c.link.ReadOnly()
 	}
@@ -201,7 +201,7 @@ func (c *conn) requirePosition(offset uint64) {
 // has run, and the statement has been dropped, so outside a transaction one more try is safe.
 func (c *conn) mayRepeat(err error) bool {
 	call := &c.call
-	alone := call.runsIn == noTx && !call.statement.Script && !call.statement.Steps
+	alone := call.runsIn == noTx && !call.statement.Script && !call.statement.OwnTxs
 	return alone && call.way == byPipeline && isOutdatedPlan(err)
 }
 
@@ -213,7 +213,7 @@ func (c *conn) finish(err error) pool.Outcome {
 	if err == nil {
 		c.link.Answered()
 	} else if code := dberrors.Code(err); code == codeNoFunction || code == codeNoTable {
-		c.pool.schema.Doubt() // so that it is known as soon as it is made
+		c.pool.schema.Doubt() // someone may be about to make the missing table or function
 	}
 	if err == nil && call.guarded() {
 		c.replayed = call.guard
@@ -277,7 +277,7 @@ func (c *conn) commitPoint() commitPoint {
 	switch alone := c.call.runsIn == noTx || s.Restarts; {
 	case c.call.form == pool.Raw: // it has failed before its function was called
 		return commitsNothing
-	case s.Midway, s.Steps && alone:
+	case s.Midway, s.OwnTxs && alone:
 		return commitsMidway
 	case s.Commits, alone && s.Class.Has(pool.Write|pool.Doubt):
 		return commitsAtEnd

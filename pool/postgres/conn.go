@@ -46,7 +46,7 @@ type checkout struct {
 
 // handling is what a holder has done since its checkout or the last reset.
 type handling struct {
-	prepared      bool // it may have prepared statements of its own, or have pgx's connection in its hands
+	meddles       bool // it has had pgx's connection in its hands, or has prepared statements by SQL
 	deallocated   bool // it may have dropped the statements of pgx and of this package
 	askedReadOnly bool // it has made the connection read-only itself
 }
@@ -105,7 +105,7 @@ func (c *conn) Release(dirty bool) {
 	if c.link.InTx() {
 		_ = c.rollback(0) // a failure closes the connection
 	}
-	untidy := c.view.Settle() || c.prepared
+	untidy := c.view.Settle() || c.meddles
 	dirty = dirty || c.pool.alwaysReset || c.view.NeedsReset()
 	if !untidy && !dirty && !c.link.Retired && !c.link.HoldsLargeBuffer() {
 		return

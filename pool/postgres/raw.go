@@ -41,7 +41,7 @@ func (c *conn) callRaw(fn func(native any) error) error {
 		Deaf:     wrapped || c.pool.cfg.TransactionPooling,
 	}
 	c.leftovers.After(nil)
-	c.prepared = true
+	c.meddles = true
 	call.endsTx = call.runsIn != callersTx
 	began, err := c.loan.Run(terms, func() error { return fn(c.pgx) })
 	if err == nil {

@@ -38,7 +38,7 @@ func (c *conn) reset(ctx context.Context) error {
 	err := c.clearServer(ctx)
 	if err == nil {
 		c.dropNotifications()
-		if c.prepared {
+		if c.meddles {
 			c.loan.ForgetNames()
 		}
 		c.handling = handling{}
@@ -60,8 +60,8 @@ func (c *conn) clearServer(ctx context.Context) error {
 	counts := results[len(results)-1].Rows[0]
 	fromSQL, named := string(counts[0]) != "0", string(counts[2]) != "0"
 	stillKept, _ := strconv.Atoi(string(counts[1]))
-	meddled := c.prepared && (named || stillKept < c.kept.OnServer())
-	if fromSQL || meddled || c.deallocated {
+	changedThroughPgx := c.meddles && (named || stillKept < c.kept.OnServer())
+	if fromSQL || changedThroughPgx || c.deallocated {
 		return c.deallocateAll(ctx)
 	}
 	return nil

@@ -63,7 +63,7 @@ func (c *conn) chooseWay() way {
 	}
 	it := &call.items[0]
 	if call.form == pool.Exec && len(it.args) == 0 && !it.prepared { // pgx sends such a text as it is
-		if s.Script || s.Steps || call.tenantless() || !c.hasPrelude() || hasParameters(s.SQL) {
+		if s.Script || s.OwnTxs || call.tenantless() || !c.hasPrelude() || hasParameters(s.SQL) {
 			return byScript
 		}
 		it.mode = pgx.QueryExecModeExec
@@ -83,7 +83,8 @@ func (cl *call) tenantless() bool { return cl.batch() == nil && needsNoTenant(cl
 // sendAhead sends the prelude by itself, unless it can share the call's pipeline.
 func (c *conn) sendAhead(way way) error {
 	call := &c.call
-	mayCommit := call.statement.Steps // it would go on without its settings, unless they come in a transaction
+	// A statement that commits by itself would go on without its settings. In a wrapper, the server refuses its commit.
+	mayCommit := call.statement.OwnTxs
 	switch {
 	case call.tenantless():
 		return c.link.Flush(call.ctx)
@@ -137,8 +138,8 @@ func stepsOf(statements []string) (steps []link.Step) {
 	return steps
 }
 
-// wrap gives a call that has no transaction one to carry its settings and its guard, if it has either. Nothing is sent yet. Settings
-// that come this way take no snapshot, unlike those of a prelude.
+// wrap gives a call that has no transaction one to carry its settings and its guard for a replica, if it has either. Nothing is sent
+// yet. The settings then go as SET LOCAL and not as a query, after which the isolation level could no longer be set.
 func (c *conn) wrap() {
 	call := &c.call
 	if !c.link.InTx() && (call.tenant.Settings != "" || call.guarded()) {
@@ -148,8 +149,8 @@ func (c *conn) wrap() {
 	}
 }
 
-// discardLeftovers finds out what earlier callers have left that the call must not see. The statements that discard it go in the
-// prelude, unless the call could then not take a lock or set the isolation level.
+// discardLeftovers finds out what earlier callers have left that the call must not see. The statements that discard it take their
+// transaction's snapshot. So they go in the prelude only before a query, which takes that anyway, and otherwise go first by themselves.
 func (c *conn) discardLeftovers() (err error) {
 	call, s := &c.call, c.call.statement
 	call.discards, err = c.leftovers.Before(s, c.moment(), c.view)

@@ -28,7 +28,7 @@ func (c *conn) Tx(ctx context.Context, r pool.TxRequest) pool.Outcome {
 		return c.outcome(c.commit(ctx, r.Depth), class)
 	}
 	err := c.rollback(r.Depth)
-	if r.Depth == 0 && !c.prepared { // with pgx's connection in its hands, the holder may have committed unseen
+	if r.Depth == 0 && !c.meddles { // with pgx's connection in its hands, the holder may have committed unseen
 		c.view.RolledBack()
 	}
 	return c.outcome(err, class)
@@ -76,7 +76,7 @@ func (c *conn) queueLevel(ctx context.Context, depth int, steps []link.Step) err
 	if err == nil {
 		err = c.link.StartCall(ctx) // a dead connection shows now, while the transaction can still move to another
 	}
-	if err == nil && depth == 0 && c.prepared { // it will begin before its first statement is known
+	if err == nil && depth == 0 && c.meddles { // it will begin before its first statement is known
 		err = c.discard(ctx, c.leftovers.BeforeTx())
 	}
 	if err == nil {
@@ -85,7 +85,7 @@ func (c *conn) queueLevel(ctx context.Context, depth int, steps []link.Step) err
 			c.link.Queue(c.view.Settings().Local...)
 		}
 		// After Raw the user may talk to the server directly, and a failed transaction must refuse a savepoint at once.
-		if c.prepared || c.link.Failed() {
+		if c.meddles || c.link.Failed() {
 			err = c.link.Flush(ctx)
 		}
 		if err != nil {
@@ -181,7 +181,7 @@ func (c *conn) rollback(depth int) error {
 
 // sendBoundary ends a level.
 func (c *conn) sendBoundary(ctx context.Context, query string) (pgconn.CommandTag, error) {
-	c.link.Sent(nil) // only levels inside this one can be pending, or its own settings
+	c.link.DropPending() // it can only be levels inside this one, or this one's settings, and those end here too
 	if err := c.link.StartCall(ctx); err != nil {
 		return pgconn.CommandTag{}, err
 	}

@@ -59,7 +59,7 @@ type Call struct {
 	Ctx   context.Context
 	Tx    *Tx           // that it runs in
 	Opts  sql.TxOptions // for Begin
-	Key   string        // from WithSetup
+	Key   string        // its tenant's key, from WithSetup
 	Start time.Duration // a recent reading of the lender's clock
 	Room  int           // the size of the largest result that the caller could cache
 
@@ -69,7 +69,7 @@ type Call struct {
 
 	// For a call from database/sql.
 	OfConn  func() bool // says whether a sql.Conn makes the call; it may be slow
-	Pinning bool        // one SQLConn pin is this call's own, and nothing relies on it yet
+	Pinning bool        // it has just added an SQLConn pin itself, so no earlier call relies on that pin
 
 	Vet func(pool.Statement) error // if set, it sees the statement before it runs, and may refuse it
 
@@ -93,7 +93,7 @@ func (c *Call) Failure(err error) error {
 type Effect struct {
 	Class    pool.Class
 	Sent     bool        // it reached the database, and has ended there
-	Rescoped bool        // the connection has been reset for another tenant
+	WasReset bool        // the connection has been reset for another tenant
 	Changed  pool.Tables // that other connections may now find changed
 	Read     pool.Reach  // of a plain read that the caller may cache
 	Took     time.Duration

@@ -38,6 +38,7 @@ func (h *Holder) statement(c *Call) error {
 			return err
 		}
 	}
+	// A failed script's transaction has been rolled back for it. SQLite would refuse the caller's own ROLLBACK unless it had one to end.
 	if h.undone && c.Class.Has(pool.Rollback) && !h.inTx {
 		forItToEnd := pool.TxRequest{Op: pool.Begin, Options: sql.TxOptions{ReadOnly: true}}
 		if err := h.absorb(c, h.conn.Tx(c.Ctx, forItToEnd)); err != nil {

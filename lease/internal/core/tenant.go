@@ -94,7 +94,7 @@ func (h *Holder) switchKey(c *Call) error {
 		}
 		h.marks = 0
 		h.history = unused
-		c.Rescoped = true
+		c.WasReset = true
 	}
 	h.tenant = tenant{key: c.Key, unfinished: true} // a setup runs with no settings
 	err := h.setUp(c.Ctx, c)

@@ -49,8 +49,10 @@ func (l *Link) Unqueue(depth int) bool {
 	return true
 }
 
-// Sent follows an attempt to send the pending steps, or a statement that has made them needless. They stay pending only if the
-// error shows that nothing left the process.
+// DropPending forgets the pending steps.
+func (l *Link) DropPending() { l.pending = nil }
+
+// Sent follows an attempt to send the pending steps. They stay pending only if the error shows that nothing left the process.
 func (l *Link) Sent(err error) {
 	if !pgconn.SafeToRetry(err) {
 		l.pending = nil

@@ -33,7 +33,7 @@ var (
 type Settings struct {
 	Key   pool.Settings
 	Alone link.Step   // applies them to a statement outside a transaction
-	Local []link.Step // apply them to a transaction, whose snapshot Alone would take
+	Local []link.Step // apply them to a transaction; Alone is a query, and would fix its snapshot too early
 
 	Path    string // those that decide the search path
 	Builtin string // those that may change how the server reads a statement
