@@ -18,7 +18,6 @@ type heldTx struct {
 	target
 }
 
-func (t *heldTx) Nested() bool                               { return t.tx.Nested() }
 func (t *heldTx) End(ctx context.Context, commit bool) error { return t.db.end(ctx, t.target, commit) }
 
 func (b bridged) newCall(ctx context.Context, tx bridge.Tx, op core.Op, query string) *call {
@@ -46,8 +45,10 @@ func (b bridged) Send(ctx context.Context, tx bridge.Tx, r bridge.Request) (brid
 	return c.newCursor(result), nil
 }
 
-func (b bridged) Begin(ctx context.Context, tx bridge.Tx, opts sql.TxOptions) (bridge.Tx, error) {
-	c := b.newCall(ctx, tx, core.Begin, "")
+func (b bridged) InTx(ctx context.Context) bool { return b.targetOf(ctx).tx != nil }
+
+func (b bridged) Begin(ctx context.Context, tx bridge.Tx, opts sql.TxOptions, begin string) (bridge.Tx, error) {
+	c := b.newCall(ctx, tx, core.Begin, begin)
 	c.Outlives = true
 	begun, err := c.begin(opts)
 	return &heldTx{b.DB, begun}, err

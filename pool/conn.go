@@ -79,6 +79,7 @@ type TxRequest struct {
 
 	// For Begin.
 	Options sql.TxOptions
+	SQL     string // if set, it is the caller's own BEGIN statement for depth 0, and stands for the options
 	Tenant  Tenant
 	Place   *writelock.Place
 }

@@ -55,6 +55,7 @@ type Info struct {
 	Host       string // the first in the URL; "" on SQLite
 	Port       int
 	Warning    string // about something that Open has found, or ""
+	Native     Opaque // the driver's own configuration, or nil
 	// Mask shortens a statement to one line with no literals or comments.
 	Mask func(query string) string
 }

@@ -116,7 +116,8 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 		c.wrote = c.wrote || class.Has(pool.Write)
 		c.Class |= class &^ pool.NeedsLease
 	}
-	if needsLease && !lasting {
+	wholeTx := c.Begins && !c.inTx && !c.Class.Has(pool.State) // it needs nothing to follow it
+	if needsLease && !lasting && !wholeTx {
 		c.Class |= pool.NeedsLease
 	}
 	c.Script = count > 1

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jmoiron/sqlx"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -101,8 +102,9 @@ func TestNothingLargeOutlivesItsLease(t *testing.T) {
 			"a result": func(ctx context.Context) {
 				f.text(ctx, b.Pick("SELECT hex(zeroblob($1 / 2))", "SELECT repeat('x', $1)"), size)
 			},
-			"a text":   func(ctx context.Context) { f.text(ctx, "SELECT length('"+large()+"')") },
-			"a script": func(ctx context.Context) { f.exec(ctx, "SELECT 1; SELECT '"+large()+"'") },
+			"a text":           func(ctx context.Context) { f.text(ctx, "SELECT length('"+large()+"')") },
+			"a part of a text": func(ctx context.Context) { f.text(ctx, ("SELECT 17" + large())[:len("SELECT 17")]) },
+			"a script":         func(ctx context.Context) { f.exec(ctx, "SELECT 1; SELECT '"+large()+"'") },
 		}
 		if b == testdb.Postgres {
 			works["a batch"] = func(ctx context.Context) {
@@ -174,4 +176,40 @@ func TestListenInRawHearsOrIsRefused(t *testing.T) {
 	require.NoError(t, listen(direct, t.Context()))
 	require.ErrorContains(t, listen(direct, with(t.Context(), "app.tenant", "a")), "would hear nothing")
 	require.ErrorContains(t, listen(open(t, testdb.Postgres, pool.Config{TransactionPooling: true}), t.Context()), "would hear nothing")
+}
+
+func TestACancelInRawStopsItsStatementAndKeepsTheLease(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{})
+	f.run(func(ctx context.Context) {
+		backend := f.text(ctx, "SELECT pg_backend_pid()")
+		require.ErrorIs(t, f.Raw(ctx, func(native any) error {
+			return native.(*pgx.Conn).PgConn().Exec(shortly(t, ctx), f.endless()).Close()
+		}), context.DeadlineExceeded)
+		require.Equal(t, backend, f.text(ctx, "SELECT pg_backend_pid()"))
+	})
+}
+
+func TestANamePreparedInRawEndsWithItsLease(t *testing.T) {
+	t.Parallel()
+	for _, pooled := range []bool{false, true} {
+		f := open(t, testdb.Postgres, pool.Config{Size: 1, TransactionPooling: pooled})
+		for _, value := range []string{"1", "2"} {
+			f.run(func(ctx context.Context) {
+				require.Error(t, f.GetContext(ctx, new(int), "mine"))
+				require.NoError(t, f.Raw(ctx, func(native any) error {
+					_, err := native.(*pgx.Conn).Prepare(ctx, "mine", "SELECT "+value)
+					return err
+				}))
+				require.Equal(t, value, f.text(ctx, "mine"))
+			})
+		}
+	}
+}
+
+func TestALifetimeFromConfigureIsKept(t *testing.T) {
+	t.Parallel()
+	f := configured(t, testdb.Postgres.URL(t), func(c *pgxpool.Config) { c.MaxConnLifetime = 50 * time.Millisecond })
+	first := f.text(t.Context(), "SELECT pg_backend_pid()")
+	testdb.Until(t, "it has another connection", func() bool { return f.text(t.Context(), "SELECT pg_backend_pid()") != first })
 }

@@ -207,3 +207,79 @@ func TestABatchsOwnBeginSetsItsLevelForEveryKindOfTenant(t *testing.T) {
 		})
 	}
 }
+
+func TestTransactionOptionsComeBeforeATenantsSetup(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{TransactionPooling: true}, withLocalSetup())
+	const modes = "SELECT current_setting('transaction_isolation') || current_setting('transaction_deferrable') || current_setting('app.key')"
+	check := func(tx pgx.Tx, err error) {
+		require.NoError(t, err)
+		require.Equal(t, "serializableonkey", one[string](t, tx.QueryRow(t.Context(), modes)))
+		require.NoError(t, tx.Commit(t.Context()))
+	}
+	options := pgx.TxOptions{IsoLevel: pgx.Serializable, DeferrableMode: pgx.Deferrable}
+	check(f.pgx().BeginTx(t.Context(), options))
+	check(f.pgx().BeginTx(t.Context(), pgx.TxOptions{BeginQuery: "begin isolation level serializable, deferrable; set local app.other = 1"}))
+	var b pgx.Batch
+	b.BeginTx(options)
+	b.Queue(count)
+	results := f.pgx().SendBatch(t.Context(), &b)
+	check(results.Tx(), results.Close())
+	_, err := f.pgx().BeginTx(t.Context(), pgx.TxOptions{IsoLevel: "none"})
+	require.Equal(t, "42601", dberrors.Code(err))
+}
+
+func TestABatchCannotCommitTheTransactionOfItsContext(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{})
+	require.Equal(t, errUndo, f.InTx(t.Context(), nil, func(ctx context.Context) error {
+		f.exec(ctx, addUser, "dee")
+		var b pgx.Batch
+		b.BeginTx(pgx.TxOptions{})
+		b.Queue("commit")
+		require.ErrorContains(t, f.pgx().SendBatch(ctx, &b).Close(), "within a transaction")
+		return errUndo
+	}))
+	require.NotContains(t, f.names(), "dee")
+}
+
+func TestABatchFailsWherePgxsDoes(t *testing.T) {
+	likePgxpool(t, asUsual, func(t *testing.T, ctx context.Context, db pgxPool) {
+		var duplicate, misread, locking pgx.Batch
+		duplicate.Queue(addUser+" RETURNING id", "ann")
+		results := db.SendBatch(ctx, &duplicate)
+		_, err := results.Query()
+		require.Equal(t, "23505", dberrors.Code(err))
+		require.Error(t, results.Close())
+
+		misread.Queue(nameOf, 1)
+		misread.Queue(count)
+		results = db.SendBatch(ctx, &misread)
+		require.Error(t, results.QueryRow().Scan(new(int)))
+		require.Error(t, results.Close())
+
+		for _, sql := range []string{"begin", "lock table users", "commit"} {
+			locking.Queue(sql)
+		}
+		require.NoError(t, db.SendBatch(ctx, &locking).Close())
+
+		tx, err := db.Begin(ctx)
+		require.NoError(t, err)
+		require.NoError(t, tx.Rollback(ctx))
+		objects := tx.LargeObjects()
+		_, err = objects.Create(ctx, 0)
+		require.ErrorIs(t, err, pgx.ErrTxClosed)
+	})
+}
+
+func TestABatchNeedsNoSettingThatItsPoolDidNot(t *testing.T) {
+	f := open(t, testdb.Postgres, pool.Config{})
+	t.Setenv("PGSERVICE", "unknown")
+	var b pgx.Batch
+	b.BeginTx(pgx.TxOptions{})
+	b.Queue("SELEC 1")
+	results := f.pgx().SendBatch(t.Context(), &b)
+	require.ErrorAs(t, results.Close(), new(pgx.ErrPreprocessingBatch))
+	require.NoError(t, results.Tx().Rollback(t.Context()))
+	require.NotContains(t, fmt.Sprintf("%+v %#[1]v", f.Info()), "Password")
+}

@@ -26,12 +26,25 @@ type Request struct {
 // OfBackend implements [pool.Opaque].
 func (*Request) OfBackend() {}
 
+// Config is a pool's configuration, which nobody may change.
+type Config struct{ cc func() *pgx.ConnConfig }
+
+// NewConfig hides cc, and so its password, from anything that prints or encodes a pool's Info.
+func NewConfig(cc *pgx.ConnConfig) *Config { return &Config{cc.Copy} }
+
+// Copy returns a copy of the configuration.
+func (c *Config) Copy() *pgx.ConnConfig { return c.cc() }
+
+// OfBackend implements [pool.Opaque].
+func (*Config) OfBackend() {}
+
 // Batch is queries that run together.
 type Batch struct {
 	*pgx.Batch
 	prepared map[*pgx.QueuedQuery]bool
 
 	Results    []Result // of those that succeeded
+	Ran        bool     // all of them succeeded, so any failure is that of their commit
 	Partial    *Result  // the rows that the next one gave before it failed, if it got so far
 	Unprepared string   // the text that could not be prepared or given its arguments, if that is why none ran
 }

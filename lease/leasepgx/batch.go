@@ -36,7 +36,7 @@ func (s statements) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResult
 	// Only a batch that has had a call of BeginTx gets a transaction here, which is a closed one.
 	results.tx = pgx.FailedBatchResults(b, nil).Tx()
 	switch {
-	case results.tx != nil && s.tx != nil:
+	case results.tx != nil && s.inTx(ctx):
 		results.failure = errBatchInTx
 	case results.tx != nil && classify.FateOfTx(sqltext.Postgres, results.batch.Script(), false, 1) != classify.Ends:
 		results.failure = s.sendInNewTx(ctx, results)
@@ -48,7 +48,7 @@ func (s statements) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResult
 
 // sendInNewTx begins the transaction that a batch's first query stands for, and sends the batch in it.
 func (s statements) sendInNewTx(ctx context.Context, results *batchResults) error {
-	commit, err := commitQueryOf(results.batch.Batch)
+	commit, err := s.offline.commitQueryOf(results.batch.Batch)
 	if err != nil {
 		return err
 	}
@@ -66,9 +66,6 @@ func (s statements) sendInNewTx(ctx context.Context, results *batchResults) erro
 	if err != nil {
 		return err
 	}
-	if begun.level.Nested() {
-		return errors.Join(errBatchInTx, begun.Rollback(ctx))
-	}
 	results.tx = begun
 	return begun.sendBatch(ctx, &results.batch)
 }
@@ -77,7 +74,7 @@ func (s statements) sendInNewTx(ctx context.Context, results *batchResults) erro
 func (s statements) sendBatch(ctx context.Context, b *native.Batch) error {
 	_, err := s.send(ctx, bridge.Request{SQL: b.Script(), Native: &native.Request{Batch: b}})
 	if err != nil && b.Unprepared != "" {
-		return preprocessingError(b.Unprepared, err)
+		return s.offline.preprocessingError(b.Unprepared, err)
 	}
 	return err
 }
@@ -88,21 +85,24 @@ type batchResults struct {
 	tx      pgx.Tx
 	failure error // of the batch, which follows its results
 	next    int
+	last    *rows // that Query has returned
 	closed  bool
 	err     error // the first that the caller has met
 }
 
 func (b *batchResults) Query() (pgx.Rows, error) {
+	b.noteLastRows()
 	results := b.batch.Results
 	// A write's outcome is known before its first row, so a batch that failed to commit hands out nothing.
-	commitFailed := b.failure != nil && len(results) == b.batch.Len()
+	commitFailed := b.failure != nil && b.batch.Ran
 	switch {
 	case b.err != nil:
 	case b.closed, b.next >= len(results) && b.failure == nil:
 		return failedRows(errBatchOver), errBatchOver
 	case b.next < len(results) && !commitFailed:
 		b.next++
-		return rowsOf(&results[b.next-1], nil), nil
+		b.last = rowsOf(&results[b.next-1], nil)
+		return b.last, nil
 	case b.batch.Partial != nil:
 		b.err = b.failure
 		return rowsOf(b.batch.Partial, b.failure), nil
@@ -110,6 +110,13 @@ func (b *batchResults) Query() (pgx.Rows, error) {
 		b.err = b.failure
 	}
 	return failedRows(b.err), b.err
+}
+
+// noteLastRows makes a failure to scan one result that of the batch, as it is in pgx.
+func (b *batchResults) noteLastRows() {
+	if b.err == nil && b.last != nil {
+		b.err = b.last.err
+	}
 }
 
 func rowsOf(result *native.Result, failure error) *rows {
@@ -128,6 +135,7 @@ func (b *batchResults) QueryRow() pgx.Row {
 }
 
 func (b *batchResults) Close() error {
+	b.noteLastRows()
 	for !b.closed && b.err == nil && b.next < b.batch.Len() {
 		at := b.next
 		if fn := b.batch.QueuedQueries[at].Fn; fn != nil {

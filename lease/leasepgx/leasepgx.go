@@ -26,8 +26,9 @@ type DB struct{ statements }
 
 // statements has the methods that a DB and a transaction share.
 type statements struct {
-	core bridge.Direct
-	tx   *tx // nil for a DB
+	core    bridge.Direct
+	offline *offline
+	tx      *tx // nil for a DB
 }
 
 // New fails unless db is on PostgreSQL. Closing db closes both.
@@ -35,7 +36,7 @@ func New(db *lease.DB) (*DB, error) {
 	if backend := db.Info().Backend; backend != dburl.Postgres {
 		return nil, fmt.Errorf("dblease: leasepgx needs PostgreSQL, but DATABASE_URL is for %s", backend)
 	}
-	return &DB{statements{core: bridge.DirectOf(db.SQL())}}, nil
+	return &DB{statements{core: bridge.DirectOf(db.SQL()), offline: &offline{config: db.Info().Native.(*native.Config)}}}, nil
 }
 
 // Exec is pgxpool.Pool's Exec.
@@ -54,6 +55,9 @@ func (s statements) send(ctx context.Context, r bridge.Request) (bridge.Cursor, 
 	cursor, err := s.core.Send(ctx, s.tx.innermost(), r)
 	return cursor, s.tx.explain(err)
 }
+
+// inTx reports whether a call with the context would run in a transaction.
+func (s statements) inTx(ctx context.Context) bool { return s.tx != nil || s.core.InTx(ctx) }
 
 // Query is pgxpool.Pool's Query. The rows' Conn is nil, since their connection may have moved on.
 func (s statements) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
@@ -81,7 +85,10 @@ func (s statements) QueryRow(ctx context.Context, sql string, args ...any) pgx.R
 func (s statements) CopyFrom(ctx context.Context, tableName pgx.Identifier, columnNames []string, rowSrc pgx.CopyFromSource) (int64, error) {
 	request := &native.Copy{Table: tableName, Columns: columnNames, Source: rowSrc}
 	_, err := s.send(ctx, bridge.Request{SQL: "COPY " + tableName.Sanitize() + " FROM STDIN", Native: &native.Request{Copy: request}})
-	return request.Count, err
+	if err != nil {
+		return 0, err
+	}
+	return request.Count, nil
 }
 
 // Ping checks that the server answers.

@@ -10,7 +10,9 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
+	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/native"
+	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/lease/internal/bridge"
 	"github.com/dblease/dblease/pool"
 )
@@ -33,20 +35,25 @@ func asTx(t *tx, err error) (pgx.Tx, error) {
 }
 
 func (s statements) begin(ctx context.Context, o pgx.TxOptions) (*tx, error) {
-	opts, rest := splitOptions(o)
-	level, err := s.core.Begin(ctx, s.tx.innermost(), opts)
+	nested := s.inTx(ctx)
+	if nested && o.CommitQuery != "" {
+		return nil, errors.New("dblease: inside another transaction this one is a savepoint, so it cannot have a CommitQuery")
+	}
+	opts, script := splitOptions(o)
+	begin := ""
+	if !nested { // in a savepoint, a second BEGIN only applies its options
+		begin, script = cutBegin(script)
+	}
+	level, err := s.core.Begin(ctx, s.tx.innermost(), opts, begin)
 	if err != nil {
 		return nil, s.tx.explain(err)
 	}
-	t := &tx{level: level, parent: s.tx.innermostTx(), ctx: context.WithoutCancel(ctx), commitQuery: o.CommitQuery}
-	t.statements = statements{s.core, t}
-	if o.CommitQuery != "" && level.Nested() {
-		err = errors.New("dblease: inside another transaction this one is a savepoint, so it cannot have a CommitQuery")
-	} else if rest != "" {
-		_, err = t.Exec(ctx, rest)
-	}
-	if err != nil {
-		return nil, errors.Join(err, t.Rollback(ctx))
+	t := &tx{statements: s, level: level, parent: s.tx.innermostTx(), ctx: context.WithoutCancel(ctx), commitQuery: o.CommitQuery}
+	t.tx = t
+	if script != "" {
+		if _, err := t.Exec(ctx, script); err != nil {
+			return nil, errors.Join(err, t.Rollback(ctx))
+		}
 	}
 	if t.parent != nil {
 		t.parent.child.Store(t)
@@ -54,11 +61,23 @@ func (s statements) begin(ctx context.Context, o pgx.TxOptions) (*tx, error) {
 	return t, nil
 }
 
-// splitOptions returns those options that database/sql has too, and a statement that applies the rest, or "".
-func splitOptions(o pgx.TxOptions) (opts sql.TxOptions, rest string) {
-	if o.BeginQuery != "" {
-		return opts, o.BeginQuery // a second BEGIN only applies its options
+// cutBegin cuts a BEGIN statement from the start of a script, if it has one.
+func cutBegin(script string) (begin, rest string) {
+	for s := range sqltext.Postgres.Statements(script) {
+		if begin != "" || !s.Tokens[0].Is("begin", "start") {
+			return begin, script[s.Tokens[0].Pos:]
+		}
+		begin = s.Text
 	}
+	return begin, ""
+}
+
+// splitOptions returns the options as those of database/sql if it has them all, and otherwise as a script that starts with a BEGIN.
+func splitOptions(o pgx.TxOptions) (opts sql.TxOptions, script string) {
+	if o.BeginQuery != "" {
+		return opts, o.BeginQuery
+	}
+	known := true
 	switch o.IsoLevel {
 	case "":
 	case pgx.ReadUncommitted:
@@ -70,19 +89,17 @@ func splitOptions(o pgx.TxOptions) (opts sql.TxOptions, rest string) {
 	case pgx.Serializable:
 		opts.Isolation = sql.LevelSerializable
 	default:
-		rest += " ISOLATION LEVEL " + string(o.IsoLevel)
+		known = false
 	}
 	opts.ReadOnly = o.AccessMode == pgx.ReadOnly
-	if o.AccessMode != "" && !opts.ReadOnly {
-		rest += " " + string(o.AccessMode)
+	if known && o.DeferrableMode == "" && (o.AccessMode == "" || opts.ReadOnly) {
+		return opts, ""
 	}
-	if o.DeferrableMode != "" {
-		rest += " " + string(o.DeferrableMode)
+	script = "BEGIN"
+	if o.IsoLevel != "" {
+		script += " ISOLATION LEVEL " + string(o.IsoLevel)
 	}
-	if rest != "" {
-		rest = "SET TRANSACTION" + rest
-	}
-	return opts, rest
+	return opts, script + " " + string(o.AccessMode) + " " + string(o.DeferrableMode)
 }
 
 // tx implements [pgx.Tx]. Goroutines may share it.
@@ -156,7 +173,11 @@ func (t *tx) Commit(ctx context.Context) error {
 		return t.commitByQuery(ctx)
 	}
 	if child := t.child.Load(); child != nil { // in pgx its work is committed too
-		if err := child.Commit(ctx); err != nil {
+		err := child.Commit(ctx)
+		if dberrors.Code(err) == inFailedTx && t.parent == nil {
+			err = pgx.ErrTxCommitRollback
+		}
+		if err != nil {
 			return errors.Join(err, t.end(ctx, false))
 		}
 	}
@@ -178,6 +199,8 @@ func (t *tx) end(ctx context.Context, commit bool) error {
 	}
 	return t.explain(t.level.End(ctx, commit))
 }
+
+const inFailedTx = "25P02"
 
 // nothing is the text with which pgx's handle begins and commits.
 const nothing = "-- large objects"
@@ -233,5 +256,7 @@ func (t *tx) LargeObjects() pgx.LargeObjects {
 	if own := t.own.Load(); own != nil {
 		return (*own).LargeObjects()
 	}
-	return pgx.LargeObjects{}
+	var b pgx.Batch // the only way to a transaction of pgx's that is closed
+	b.BeginTx(pgx.TxOptions{})
+	return pgx.FailedBatchResults(&b, nil).Tx().LargeObjects()
 }

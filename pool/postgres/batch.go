@@ -6,6 +6,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/dblease/dblease/internal/native"
+	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -14,6 +15,7 @@ func (c *conn) runBatch(b *native.Batch) (err error) {
 	call, s := &c.call, c.call.statement
 	b.Results = nil
 	b.Partial = nil
+	b.Ran = false
 	if call.way == byPgx {
 		return c.runBatchInPgx(b)
 	}
@@ -49,9 +51,18 @@ func (c *conn) runBatch(b *native.Batch) (err error) {
 		}
 	}
 	err = cmp.Or(err, results.Close())
-	if len(b.Results) < len(call.items) {
-		c.forgetIfOutdated(&call.items[len(b.Results)].Want, err)
+	b.Ran = len(b.Results) == len(call.items)
+	if b.Ran {
+		return err
 	}
+	failed := &call.items[len(b.Results)]
+	if traced && b.Partial == nil {
+		tracer.TraceBatchQuery(ctx, c.pgx, pgx.TraceBatchQueryData{SQL: failed.SQL, Args: failed.args, Err: err})
+	}
+	if b.Partial != nil && len(b.Partial.Rows) == 0 && failed.Statement != nil && failed.Statement.Name != "" {
+		b.Partial = nil // pgx does not ask for such a statement's columns, so its failure is the first that it hears
+	}
+	c.forgetIfOutdated(&failed.Want, err)
 	return err
 }
 
@@ -61,22 +72,29 @@ func (c *conn) runBatchInPgx(b *native.Batch) error {
 	for _, q := range b.QueuedQueries {
 		plain.Queue(q.SQL, q.Arguments...)
 	}
+	expected := 0 // in this mode a query may be a script, or empty
+	for _, q := range b.QueuedQueries {
+		for range sqltext.Postgres.Statements(q.SQL) {
+			expected++
+		}
+	}
 	results := c.pgx.SendBatch(c.call.ctx, &plain)
-	for range plain.Len() {
+	for range expected {
 		rows, err := results.Query()
 		if err != nil {
-			break // Close repeats it, unless an empty query has merely had no result
+			return cmp.Or(results.Close(), err)
 		}
 		if err := c.collect(b, &reply{viaPgx: rows}); err != nil {
 			return cmp.Or(err, results.Close())
 		}
 	}
+	b.Ran = true
 	return results.Close()
 }
 
 // collect reads the result of a batch's next query.
 func (c *conn) collect(b *native.Batch, r *reply) error {
-	at := len(b.Results)
+	at := min(len(b.Results), b.Len()-1)
 	result := native.Result{Shape: c.shapeOf(&c.call.items[at], r.fields()).Native.(*native.Shape)}
 	for r.next() {
 		result.Rows = append(result.Rows, native.Pack(r.values()))

@@ -296,7 +296,7 @@ func (c *conn) end(err error, ran pool.Class) pool.Outcome {
 	case call.endsTx:
 		_ = c.rollback(0) // at this depth it cannot fail
 	}
-	if call.native != nil {
+	if call.native != nil && err == nil {
 		call.native.Tag = tag
 		call.native.Tagged = true
 	}

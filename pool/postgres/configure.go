@@ -77,10 +77,10 @@ func (p *common) installHooks(config *pgxpool.Config) {
 		}
 	}
 	config.BeforeConnect = func(ctx context.Context, cc *pgx.ConnConfig) (err error) {
-		link.WatchBuffer(cc)
 		if beforeConnect != nil {
 			err = beforeConnect(ctx, cc)
 		}
+		link.WatchTraffic(cc)
 		cc.Tracer = loan.NewTracer(cc.Tracer)
 		return err
 	}

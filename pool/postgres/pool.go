@@ -18,6 +18,7 @@ import (
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/internal/lender"
+	"github.com/dblease/dblease/internal/native"
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/internal/writelock"
 	"github.com/dblease/dblease/pool"
@@ -86,8 +87,12 @@ func configure(cfg pool.Config, o options, epoch time.Time) (configured, error) 
 		return configured{}, err
 	}
 	setDefaults(config, cfg)
+	jitter, usualJitter := config.MaxConnLifetimeJitter, config.MaxConnLifetimeJitter == config.MaxConnLifetime/10
 	for _, fn := range o.configure {
 		fn(config)
+	}
+	if usualJitter && config.MaxConnLifetimeJitter == jitter {
+		config.MaxConnLifetimeJitter = config.MaxConnLifetime / 10 // of the lifetime that is now in force
 	}
 	if config.MaxConns != int32(cfg.Size) {
 		return configured{}, errors.New("dblease: Configure changed MaxConns; set DATABASE_POOL_SIZE (Config.Size) instead")
@@ -170,6 +175,7 @@ func (p *Pool) Info() pool.Info {
 	return pool.Info{
 		Config: cfg, Backend: dburl.Postgres, DriverName: "pgx", NativeArgs: true, Mask: sqltext.Postgres.Mask,
 		Database: cmp.Or(p.address.Database, p.address.User), Host: p.address.Host, Port: int(p.address.Port),
+		Native: native.NewConfig(p.address),
 	}
 }
 

@@ -2,7 +2,9 @@ package postgres
 
 import (
 	"cmp"
+	"fmt"
 
+	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/native"
 	"github.com/dblease/dblease/pool/postgres/internal/loan"
 )
@@ -60,6 +62,8 @@ func (c *conn) explainRaw(err error) error {
 		return outcomeUnknown(cmp.Or(err, c.call.ctx.Err(), errUnacknowledged))
 	case err != nil && c.pgx.IsClosed() && c.call.runsIn == noTx:
 		return outcomeUnknown(err)
+	case c.link.Canceller.Sent && dberrors.Code(err) == codeCancelled:
+		return fmt.Errorf("%w: %w", c.link.Canceller.Cause, err)
 	}
 	return err
 }

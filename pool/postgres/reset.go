@@ -25,8 +25,14 @@ func (c *conn) Reset(ctx context.Context) pool.Outcome { return c.outcome(c.rese
 
 // reset closes a connection that it cannot reset.
 func (c *conn) reset(ctx context.Context) error {
-	if c.pool.cfg.TransactionPooling {
-		return nil // it would reach some other server connection
+	names := c.loan.ForgetNames()
+	if c.pool.cfg.TransactionPooling { // a reset would reach some other server connection, but the pooler follows names
+		for _, name := range names {
+			if err := c.pgx.Deallocate(ctx, name); err != nil {
+				_ = c.pgx.Close(ctx)
+			}
+		}
+		return nil
 	}
 	clean := false
 	defer func() { // also when a hook panics
@@ -38,9 +44,6 @@ func (c *conn) reset(ctx context.Context) error {
 	err := c.clearServer(ctx)
 	if err == nil {
 		c.dropNotifications()
-		if c.meddles {
-			c.loan.ForgetNames()
-		}
 		c.handling = handling{}
 		c.view.Reset()
 		c.link.Answered()

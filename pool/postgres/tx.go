@@ -40,7 +40,7 @@ func (c *conn) begin(ctx context.Context, r pool.TxRequest) error {
 	if err := c.useSettings(r.Tenant.Settings); err != nil {
 		return err
 	}
-	if err := c.queueLevel(ctx, r.Depth, beginSteps(r.Depth, r.Options)); err != nil {
+	if err := c.queueLevel(ctx, r); err != nil {
 		return err
 	}
 	if r.Depth == 0 && r.Tenant.SetUp != nil {
@@ -49,7 +49,11 @@ func (c *conn) begin(ctx context.Context, r pool.TxRequest) error {
 	return nil
 }
 
-func beginSteps(depth int, opts sql.TxOptions) []link.Step {
+func beginSteps(r pool.TxRequest) []link.Step {
+	depth, opts := r.Depth, r.Options
+	if r.SQL != "" {
+		return []link.Step{{SQL: r.SQL}}
+	}
 	if depth > 0 {
 		steps := []link.Step{{SQL: fmt.Sprint("SAVEPOINT dblease_", depth), Depth: depth}}
 		if opts.ReadOnly {
@@ -71,7 +75,8 @@ func beginSteps(depth int, opts sql.TxOptions) []link.Step {
 	return []link.Step{{SQL: begin}}
 }
 
-func (c *conn) queueLevel(ctx context.Context, depth int, steps []link.Step) error {
+func (c *conn) queueLevel(ctx context.Context, r pool.TxRequest) error {
+	depth := r.Depth
 	err := c.view.KeepUp(ctx)
 	if err == nil {
 		err = c.link.StartCall(ctx) // a dead connection shows now, while the transaction can still move to another
@@ -80,17 +85,21 @@ func (c *conn) queueLevel(ctx context.Context, depth int, steps []link.Step) err
 		err = c.discard(ctx, c.leftovers.BeforeTx())
 	}
 	if err == nil {
-		c.link.Queue(steps...)
+		c.link.Queue(beginSteps(r)...)
 		if depth == 0 {
 			c.link.Queue(c.view.Settings().Local...)
 		}
-		// After Raw the user may talk to the server directly, and a failed transaction must refuse a savepoint at once.
-		if c.meddles || c.link.Failed() {
+		// After Raw the user may talk to the server directly. A savepoint in a failed transaction, and a BEGIN of the caller's own
+		// that is wrong, must fail at once.
+		if c.meddles || c.link.Failed() || r.SQL != "" {
 			err = c.link.Flush(ctx)
 		}
 		if err != nil {
 			c.link.Unqueue(depth)
 		}
+	}
+	if err != nil && depth == 0 && c.link.InTx() { // it has begun, and one of its settings has been refused
+		_ = c.rollback(0)
 	}
 	c.link.Unsent = err != nil // an empty transaction leaves no trace
 	return c.translate(ctx, err, commitsNothing)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
+	"strings"
 	"time"
 
 	"github.com/dblease/dblease/internal/classify"
@@ -71,8 +72,12 @@ func (c *conn) statement(ctx context.Context, r *pool.Request) (*statement, erro
 	if s, ok := c.kept.Get(r.SQL); ok {
 		return s, nil
 	}
-	s := &statement{query: r.SQL, Verdict: classify.Text(sqltext.SQLite, r.SQL)}
-	if !s.Data || s.Script || len(r.SQL) > keptLength {
+	query := r.SQL
+	if len(query) <= keptLength {
+		query = strings.Clone(query) // it may be a part of a huge string
+	}
+	s := &statement{query: query, Verdict: classify.Text(sqltext.SQLite, query)}
+	if !s.Data || s.Script || len(query) > keptLength {
 		return s, nil
 	}
 	c.listener = s
@@ -81,7 +86,7 @@ func (c *conn) statement(ctx context.Context, r *pool.Request) (*statement, erro
 		return s, c.translate(err)
 	}
 	s.compiled = compiled.(compiledStmt)
-	c.kept.Add(r.SQL, s)
+	c.kept.Add(query, s)
 	return s, nil
 }
 

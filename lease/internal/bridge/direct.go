@@ -12,8 +12,10 @@ import (
 type Direct interface {
 	// Send makes a request in the driver's own forms. It returns a cursor only for a query that has not failed.
 	Send(ctx context.Context, tx Tx, r Request) (Cursor, error)
-	// Begin starts a transaction that outlives ctx.
-	Begin(ctx context.Context, tx Tx, opts sql.TxOptions) (Tx, error)
+	// InTx reports whether the statements of a context run in a transaction.
+	InTx(ctx context.Context) bool
+	// Begin starts a transaction that outlives ctx. begin is for [pool.TxRequest.SQL].
+	Begin(ctx context.Context, tx Tx, opts sql.TxOptions, begin string) (Tx, error)
 }
 
 // Request holds those fields of a [pool.Request] that are its caller's to choose.
@@ -28,7 +30,6 @@ type Request struct {
 
 // Tx is a transaction from [Direct].
 type Tx interface {
-	Nested() bool // it is a savepoint
 	End(ctx context.Context, commit bool) error
 }
 

@@ -81,7 +81,7 @@ func (h *Holder) begin(c *Call) error {
 			return err
 		}
 	}
-	request := pool.TxRequest{Op: pool.Begin, Depth: t.depth, Options: c.Opts, Tenant: c.Tenant, Place: c.Place}
+	request := pool.TxRequest{Op: pool.Begin, Depth: t.depth, Options: c.Opts, SQL: c.SQL, Tenant: c.Tenant, Place: c.Place}
 	if err := h.absorb(c, h.conn.Tx(c.Ctx, request)); err != nil {
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
+	"strings"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/jackc/pgx/v5"
@@ -225,6 +226,9 @@ func receive(pipeline *pgconn.Pipeline, others, wanted int) (descriptions []*pgc
 }
 
 func (c *Cache) add(w *Want, description *pgconn.StatementDescription) {
+	if w.Keep {
+		w.SQL = strings.Clone(w.SQL) // it may be a part of a huge string
+	}
 	description.Name = c.NameFor(w)
 	description.SQL = w.SQL
 	w.Statement = &Statement{

@@ -21,21 +21,21 @@ const (
 // The server closes the request's socket once it has signalled the statement's process, and a process ignores that
 // signal while it is idle. So after waiting for the close, the request cannot hit the next statement.
 type Canceller struct {
-	Conn *pgconn.PgConn
-	Sent bool // a request may have reached the server
+	Conn  *pgconn.PgConn
+	Sent  bool  // a request may have reached the server
+	Cause error // the error of the context for which it was sent
 
-	// Waiting says that the user's own code has the connection, and runs no statement that is known of. The end of a context then only
-	// ends the wait, as in plain pgx. That keeps the connection if it waited for a notification, and otherwise closes it.
-	Waiting atomic.Bool
+	lent atomic.Pointer[traffic] // set while the user's own code has the connection
 
 	timer    *time.Timer // nil if there is no statement to stop
 	finished chan error  // the outcome of the request
 }
 
 // HandleCancel is called when the context ends.
-func (h *Canceller) HandleCancel(context.Context) {
+func (h *Canceller) HandleCancel(ctx context.Context) {
+	h.Cause = ctx.Err()
 	h.timer = nil
-	if h.Waiting.Load() {
+	if t := h.lent.Load(); t != nil && !t.busy.Load() { // it waits for a notification, so there is nothing to cancel
 		_ = h.Conn.Conn().SetDeadline(time.Now()) // fails only on a closed socket
 		return
 	}

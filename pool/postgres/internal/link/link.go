@@ -35,7 +35,7 @@ type Link struct {
 	pending   []Step // what has yet to be sent of the open transaction
 	abandoned bool   // a transaction has ended by closing the connection, which then reports it open for ever
 
-	gauge             *gauge
+	traffic           *traffic
 	epoch             time.Time
 	started, lastUsed time.Duration // since epoch: when the current call began, and when the server last answered
 }
@@ -46,7 +46,7 @@ const dataKey = "dblease link"
 func Of(pg *pgconn.PgConn) *Link {
 	l, _ := pg.CustomData()[dataKey].(*Link)
 	if l == nil {
-		l = &Link{Pg: pg, Canceller: Canceller{Conn: pg}, PingLimit: MinPatience, epoch: time.Now()}
+		l = &Link{Pg: pg, Canceller: Canceller{Conn: pg}, PingLimit: MinPatience, traffic: new(traffic), epoch: time.Now()}
 		pg.CustomData()[dataKey] = l
 	}
 	return l
@@ -72,6 +72,9 @@ func (l *Link) Answered() { l.lastUsed = time.Since(l.epoch) }
 func (l *Link) EnsureAlive(ctx context.Context) error { return l.ensureAlive(ctx, time.Since(l.epoch)) }
 
 func (l *Link) ensureAlive(ctx context.Context, now time.Duration) error {
+	if l.Canceller.lent.Load() != nil {
+		l.Canceller.lent.Store(nil)
+	}
 	if l.Pg.IsClosed() {
 		l.Unsent = true
 		return pgconn.ErrConnClosed

@@ -1,10 +1,14 @@
 package link
 
 import (
+	"bytes"
 	"fmt"
+	"io"
 	"testing"
+	"testing/iotest"
 
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgproto3"
 	"github.com/stretchr/testify/require"
 
 	dberrors "github.com/dblease/dblease/errors"
@@ -43,6 +47,21 @@ func TestNothingRunsAfterAStepThatFails(t *testing.T) {
 	_, err := l.Send(t.Context(), batch, 1)
 	require.Equal(t, "22012", dberrors.Code(err))
 	require.Equal(t, "42P01", dberrors.Code(l.Pg.Exec(t.Context(), "TABLE made").Close()))
+}
+
+func TestOnlyAWholeMessageSaysThatTheServerIsReady(t *testing.T) {
+	ready, _ := (&pgproto3.ReadyForQuery{TxStatus: 'I'}).Encode(nil)
+	lookalike, _ := (&pgproto3.DataRow{Values: [][]byte{ready}}).Encode(nil)
+	for _, split := range []func(io.Reader) io.Reader{iotest.OneByteReader, iotest.HalfReader, iotest.DataErrReader} {
+		watched := &traffic{Writer: io.Discard}
+		_, _ = watched.Write([]byte("a query"))
+		for _, message := range [][]byte{lookalike, lookalike, append(lookalike, ready...)} {
+			require.True(t, watched.busy.Load())
+			watched.Reader = split(bytes.NewReader(message))
+			_, _ = io.ReadAll(watched)
+		}
+		require.False(t, watched.busy.Load())
+	}
 }
 
 func TestADeadConnectionShowsBeforeAnythingIsSent(t *testing.T) {

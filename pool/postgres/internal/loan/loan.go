@@ -8,6 +8,7 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
+	"maps"
 	"math"
 
 	"github.com/jackc/pgx/v5"
@@ -47,8 +48,9 @@ type Loan struct {
 	names map[string]string // of the statements that the user has prepared, with their texts
 	muted bool              // the calls are this package's own, and send no statement
 
-	cached cachedTexts
-	raw    *rawCall // nil outside Raw
+	hooksNames map[string]string // names as it was before the holder's first Raw, or nil if there has been none
+	cached     cachedTexts
+	raw        *rawCall // nil outside Raw
 }
 
 // cachedTexts is what pgx may have in its caches.
@@ -91,7 +93,7 @@ const dataKey = "dblease loan"
 func Of(pg *pgconn.PgConn) *Loan {
 	l, _ := pg.CustomData()[dataKey].(*Loan)
 	if l == nil {
-		l = &Loan{link: link.Of(pg)}
+		l = &Loan{link: link.Of(pg), names: map[string]string{}}
 		pg.CustomData()[dataKey] = l
 	}
 	return l
@@ -102,11 +104,12 @@ func Of(pg *pgconn.PgConn) *Loan {
 func (l *Loan) Run(terms Terms, fn func() error) (began bool, err error) {
 	raw := &rawCall{Terms: terms}
 	l.raw = raw
-	l.link.Canceller.Waiting.Store(true)
-	defer func() {
-		l.raw = nil
-		l.link.Canceller.Waiting.Store(false)
-	}()
+	defer func() { l.raw = nil }()
+	l.link.Lend()
+	if l.hooksNames == nil {
+		l.hooksNames = l.names
+		l.names = maps.Clone(l.names)
+	}
 	err = fn()
 	if raw.refusal != nil {
 		err = raw.refusal
@@ -134,8 +137,20 @@ func (l *Loan) Resolve(name string) (text string, ok bool) {
 	return text, ok
 }
 
-// ForgetNames comes before the hooks prepare their statements again.
-func (l *Loan) ForgetNames() { l.names = nil }
+// ForgetNames forgets the names that the holder has prepared, and returns them. Those of the user's hooks stay.
+func (l *Loan) ForgetNames() (names []string) {
+	if l.hooksNames == nil {
+		return nil
+	}
+	for name := range l.names {
+		if _, ofHook := l.hooksNames[name]; !ofHook {
+			names = append(names, name)
+		}
+	}
+	l.names = l.hooksNames
+	l.hooksNames = nil
+	return names
+}
 
 // Deallocated says that pgx has dropped all its statements.
 func (l *Loan) Deallocated() { l.cached = cachedTexts{} }
@@ -145,11 +160,7 @@ func (l *Loan) Deallocated() { l.cached = cachedTexts{} }
 func (l *Loan) start(ctx context.Context, text func() string) context.Context {
 	l.used = true
 	raw := l.raw
-	if raw == nil {
-		return ctx
-	}
-	l.link.Canceller.Waiting.Store(false)
-	if !raw.Confined && !raw.Deaf {
+	if raw == nil || !raw.Confined && !raw.Deaf {
 		return ctx
 	}
 	if err := l.refusal(ctx, text()); err != nil {
@@ -189,7 +200,6 @@ func (l *Loan) end(tag pgconn.CommandTag, err error) {
 	if raw == nil {
 		return
 	}
-	l.link.Canceller.Waiting.Store(true)
 	hiddenBegin := tag.String() == "BEGIN" || tag.String() == "START TRANSACTION" // a rewriter's text is not seen beforehand
 	if err == nil && (raw.begins || hiddenBegin) {
 		raw.began = true

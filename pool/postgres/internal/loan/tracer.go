@@ -80,9 +80,6 @@ func (t *tracer) TracePrepareStart(ctx context.Context, conn *pgx.Conn, data pgx
 
 func (t *tracer) TracePrepareEnd(ctx context.Context, conn *pgx.Conn, data pgx.TracePrepareEndData) {
 	if l := Of(conn.PgConn()); t.preparing.Name != "" && data.Err == nil {
-		if l.names == nil {
-			l.names = map[string]string{}
-		}
 		l.names[t.preparing.Name] = t.preparing.SQL
 	}
 	t.Tracer.TracePrepareEnd(ctx, conn, data)

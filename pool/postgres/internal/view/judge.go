@@ -2,6 +2,7 @@ package view
 
 import (
 	"context"
+	"strings"
 
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/classify"
@@ -66,6 +67,9 @@ func (v *View) Judge(ctx context.Context, sql string) (*Statement, error) {
 	if v.pathInDoubt {
 		v.forgetPath()
 		return v.Judge(ctx, sql)
+	}
+	if len(sql) <= keptLength {
+		sql = strings.Clone(sql) // it may be a part of a huge string
 	}
 	s := &Statement{SQL: sql, version: current, Verdict: classify.Text(sqltext.Postgres, sql)}
 	shareable, err := v.complete(ctx, s)

@@ -1,0 +1,94 @@
+package link
+
+import (
+	"context"
+	"encoding/binary"
+	"io"
+	"strings"
+	"sync/atomic"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgproto3"
+)
+
+const largeMessage = 1 << 20
+
+// traffic stands between pgx and its socket, to learn two things that pgx does not tell. It reads only each message's header,
+// which is a byte for its type and four for its length.
+type traffic struct {
+	io.Reader
+	io.Writer
+
+	busy  atomic.Bool // something has been sent since the server last said that it was ready
+	large atomic.Bool // a large message has been read
+
+	// These belong to Read, which pgx never calls twice at once.
+	header [5]byte
+	filled int // how much of the next header has been read
+	body   int // how much of the current message has yet to be read
+}
+
+func (t *traffic) Write(p []byte) (int, error) {
+	t.busy.Store(true)
+	return t.Writer.Write(p)
+}
+
+func (t *traffic) Read(p []byte) (int, error) {
+	n, err := t.Reader.Read(p)
+	for rest := p[:n]; len(rest) > 0; {
+		skipped := min(t.body, len(rest))
+		t.body -= skipped
+		copied := copy(t.header[t.filled:], rest[skipped:])
+		t.filled += copied
+		rest = rest[skipped+copied:]
+		if t.filled == len(t.header) {
+			t.startMessage()
+		}
+	}
+	return n, err
+}
+
+func (t *traffic) startMessage() {
+	const readyForQuery = 'Z'
+	t.filled = 0
+	t.body = max(int(binary.BigEndian.Uint32(t.header[1:]))-4, 0) // the length counts itself
+	if t.header[0] == readyForQuery {
+		t.busy.Store(false)
+	}
+	if t.body >= largeMessage {
+		t.large.Store(true)
+	}
+}
+
+// WatchTraffic makes Lend and HoldsLargeBuffer work for the connection that cc is about to make.
+func WatchTraffic(cc *pgx.ConnConfig) {
+	var last atomic.Pointer[traffic] // pgx makes one for each address that it tries
+	buildFrontend, afterConnect := cc.BuildFrontend, cc.AfterConnect
+	cc.BuildFrontend = func(r io.Reader, w io.Writer) *pgproto3.Frontend {
+		t := &traffic{Reader: r, Writer: w}
+		last.Store(t)
+		return buildFrontend(t, t)
+	}
+	cc.AfterConnect = func(ctx context.Context, pg *pgconn.PgConn) error {
+		Of(pg).traffic = last.Load()
+		if afterConnect != nil {
+			return afterConnect(ctx, pg)
+		}
+		return nil
+	}
+}
+
+// Lend says that the user's own code has the connection until the next call of dblease's. It may wait for a notification.
+func (l *Link) Lend() { l.Canceller.lent.Store(l.traffic) }
+
+// HoldsLargeBuffer reports whether FreeBuffer is worth a round trip. pgx reads each message into a buffer of that message's size, and
+// keeps the buffer and its last row until it reads others. On an idle connection that may be for ever.
+func (l *Link) HoldsLargeBuffer() bool { return l.traffic.large.Load() }
+
+// FreeBuffer makes pgx let go of what it has read. pgx reuses its list of a row's values unless that is far too long, so a wide row
+// comes before the narrow one.
+func (l *Link) FreeBuffer(ctx context.Context) error {
+	l.traffic.large.Store(false)
+	return l.Pg.Exec(ctx, "SELECT 1"+strings.Repeat(", 1", 63)+"; SELECT 1").Close()
+}
