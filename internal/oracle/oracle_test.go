@@ -46,7 +46,9 @@ func (w *twins) try(p program) (r *run) {
 			r.find(fmt.Sprintf("panic of %T", cause), "%v", cause)
 			w.altered = true
 		}
-		if err := goleak.Find(earlier); err != nil {
+		// After a slow write, pgx leaves a reader waiting on the connection, which may be one that outlasts the program.
+		reader := goleak.IgnoreAnyFunction("github.com/jackc/pgx/v5/pgconn/internal/bgreader.(*BGReader).bgRead")
+		if err := goleak.Find(earlier, reader); err != nil {
 			r.find("a goroutine is left", "%v", err)
 		}
 	}()

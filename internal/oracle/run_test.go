@@ -252,6 +252,10 @@ func (r *run) playCall(at scene, s step, beside *session) {
 
 func (r *run) onOracle(at scene, c call) outcome {
 	t := at.session.target()
+	if r.Lane == "sqlite" && c.has("ddl") && !at.session.inTx() {
+		// SQLite can refuse an ALTER by the schema that it read before another connection changed it. A query makes it read again.
+		check(at.session.exec("SELECT 1 FROM sqlite_schema"))
+	}
 	if at.target.sqlx == nil {
 		t.sqlx = nil
 	}
