@@ -172,7 +172,11 @@ func (t *Tracker) hideOtherPlans(s *view.Statement, possible bool, settings Sett
 	if !s.Found.FoldsSettings && !unread {
 		now.custom = t.plans.custom
 	}
-	if t.plans.made && t.plans != now || t.policy.Pooled {
+	// It may change the settings itself before the function runs, as a script or a batch can.
+	sets := s.AllSets()
+	reshapes := s.Class.Has(pool.Doubt) || sets.Has(classify.BuiltinSettings) || sets != 0 && s.Found.FoldsSettings
+	outdated := t.plans != now || reshapes && !t.holder.shapedPlans
+	if t.plans.made && outdated || t.policy.Pooled {
 		t.plans = unknownPlans()
 		if possible {
 			t.discard(discardPlans)
@@ -181,7 +185,7 @@ func (t *Tracker) hideOtherPlans(s *view.Statement, possible bool, settings Sett
 		t.plans = now
 	}
 	t.nextPlans = now
-	if s.Class.Has(pool.Doubt) || s.Found.KeepsPlans && s.AllSets().Has(classify.BuiltinSettings) {
+	if reshapes {
 		t.holder.shapedPlans = true
 	}
 }
