@@ -81,6 +81,7 @@ func New(p pool.Pool, opts ...Option) *DB {
 	if db.info.Warning != "" {
 		db.Logger().Warn(db.info.Warning)
 	}
+	db.warnOfRefusal()
 	db.env.Primary = db.env.NewSource(p)
 	db.env.Changes = &db.changes
 	db.env.LongHold = db.warnings.LongHold
@@ -89,6 +90,16 @@ func New(p pool.Pool, opts ...Option) *DB {
 	db.sql = bridge.Open(bridged{db})
 	db.DB = sqlx.NewDb(db.sql, db.info.DriverName)
 	return db
+}
+
+func (db *DB) warnOfRefusal() {
+	var once sync.Once
+	db.pool.OnRefusal(func(code string) {
+		once.Do(func() {
+			db.Logger().Warn("dblease: the server refused to say what its schema holds. While that lasts, nothing is cached and "+
+				"connections are reset after use. Let the role read the tables in pg_catalog and call its functions", "sqlstate", code)
+		})
+	})
 }
 
 // SQL returns the DB as a [sql.DB], for libraries that need one. Its statements use the lease in their context.

@@ -22,6 +22,8 @@ type Pool interface {
 	// WatchReplicas starts to follow any read replicas, and returns them. mark gives the caller's count of the changes that have
 	// committed, and warn hears each new reason why a replica cannot be used.
 	WatchReplicas(mark func() uint64, warn func(replica, problem string)) []Replica
+	// OnRefusal names a function that hears the error code whenever the engine will not say what its schema holds.
+	OnRefusal(warn func(code string))
 	Info() Info
 	Stats() Stats
 	// Close refuses new checkouts, waits for the holders, and closes any replicas too. If ctx ends first it returns the

@@ -5,17 +5,13 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/dblease/dblease/internal/connlimit"
-	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/lease"
-	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/pool/postgres"
 )
 
@@ -67,7 +63,7 @@ func (c *checkup) postgres(ctx context.Context) error {
 		c.advise("%d processes with pools of %d need %d connections, but max_connections allows %d. Lower "+
 			"DATABASE_POOL_SIZE, or use PgBouncer.", c.processes, c.cfg.Size, total, limit)
 	}
-	return cmp.Or(c.serverSettings(ctx, db), c.pinningFunctions(ctx, db, p))
+	return cmp.Or(c.serverSettings(ctx, db), c.doubts(ctx, db, p))
 }
 
 func (c *checkup) serverSettings(ctx context.Context, db *lease.DB) error {
@@ -89,44 +85,6 @@ func (c *checkup) serverSettings(ctx context.Context, db *lease.DB) error {
 		if value == s.bad {
 			c.advise("%s is %s, so %s.", s.name, value, s.advice)
 		}
-	}
-	return nil
-}
-
-// pinningFunctions asks the pool what it makes of a call of each of the database's own functions. None is run.
-func (c *checkup) pinningFunctions(ctx context.Context, db *lease.DB, p pool.Pool) error {
-	var functions []struct {
-		Name string
-		Args int
-	}
-	err := db.SelectContext(ctx, &functions, `SELECT DISTINCT format('%I.%I', n.nspname, p.proname) AS name, p.pronargs AS args
-		FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace
-		WHERE n.nspname !~ '^(pg_|information_schema$)' AND p.prokind <> 'p'
-		AND p.prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype) AND NOT EXISTS (SELECT FROM pg_catalog.pg_depend d
-			WHERE d.classid = 'pg_proc'::regclass AND d.objid = p.oid AND d.deptype = 'e') ORDER BY 1, 2`)
-	if err != nil {
-		return err
-	}
-	conn, err := p.Connect(ctx, 0, p.Slots().Now()) // nothing else runs now, so every slot is free
-	if err != nil {
-		return err
-	}
-	defer conn.Release(false)
-	var pinning []string
-	for _, f := range functions {
-		call := "SELECT " + f.Name + "(" + strings.TrimSuffix(strings.Repeat("NULL,", f.Args), ",") + ")"
-		statement, out := conn.Prepare(ctx, &pool.Request{SQL: call})
-		if out.Err != nil {
-			return out.Err
-		}
-		if statement.Class.Has(pool.Doubt | pool.State) {
-			pinning = append(pinning, sqltext.Postgres.Mask(f.Name))
-		}
-	}
-	if len(pinning) > 0 {
-		c.advise("A request that calls one of these functions keeps its connection to its end, and empties every cache: "+
-			"%s. If a function changes nothing, write it in SQL, declare it STABLE (PL/pgSQL with no EXECUTE), or name it "+
-			"in Config.ReadOnlyFunctions.", strings.Join(slices.Compact(pinning), ", "))
 	}
 	return nil
 }

@@ -213,10 +213,26 @@ func TestDoctorLeavesSQLiteAsItWas(t *testing.T) {
 func TestDoctorOnPostgres(t *testing.T) {
 	t.Parallel()
 	url := testdb.With(testdb.Postgres.URL(t), "lock_timeout=2000&sslpassword=hunter2")
-	testdb.Admin(t, url, `CREATE EXTENSION pgcrypto; CREATE FUNCTION harmless() RETURNS int RETURN 1;
-		CREATE FUNCTION murky(int, text) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 1; END'`)
+	testdb.Admin(t, url, `CREATE EXTENSION pgcrypto; CREATE FUNCTION harmless() RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 1; END';
+		CREATE FUNCTION murky(int, text) RETURNS int LANGUAGE plpgsql AS 'BEGIN EXECUTE $2; RETURN 1; END';
+		CREATE FUNCTION lost() RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN count(*) FROM nowhere; END';
+		CREATE FUNCTION harmless_trigger() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
+		CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM murky(1, NULL); RETURN NEW; END';
+		CREATE FUNCTION mark() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN SET a.b = 1; RETURN NEW; END';
+		CREATE TABLE t (n int);
+		CREATE TRIGGER harmless BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION harmless_trigger();
+		CREATE TRIGGER first AFTER UPDATE OF n ON t FOR EACH ROW EXECUTE FUNCTION audit();
+		CREATE TRIGGER second AFTER TRUNCATE ON t EXECUTE FUNCTION audit();
+		CREATE TRIGGER marks AFTER DELETE ON t FOR EACH ROW EXECUTE FUNCTION mark()`)
 	text := start(t, "DATABASE_URL="+url, "doctor", "--processes=1000").wait(t, 0)
-	require.Regexp(t, `every cache: public\.murky\. If .*ReadOnlyFunctions`, text)
+	for _, advice := range []string{
+		`A call of public.murky .*empties every cache.* runs dynamic SQL.*ReadOnlyFunctions`, `A call of public.lost .* names nowhere`,
+		`trigger first on public.t empties every cache.* public.murky runs dynamic SQL`, `trigger second on public.t`,
+		`trigger marks on public.t costs a reset.* public.mark sets connection state`,
+	} {
+		require.Regexp(t, advice, text)
+	}
+	require.NotContains(t, text, "harmless")
 	require.Regexp(t, "(?s)lock_timeout +2s.*need 8000 connections, but max_connections.*statement_timeout is 0", text)
 	require.NotRegexp(t, "hunter2|lock_timeout is|stands in front", text)
 }

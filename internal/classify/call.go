@@ -12,7 +12,7 @@ import (
 )
 
 // call classifies the call whose arguments g holds and which closes at token end, or notes it for the engine to judge.
-func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
+func (c *classifier) call(ts sqltext.Tokens, g group, end int, inFrom bool) pool.Class {
 	name, _ := c.dialect.NameAt(ts, g.call)
 	args := ts[g.open+1 : end]
 	if c.dialect == sqltext.SQLite {
@@ -45,8 +45,22 @@ func (c *classifier) call(ts sqltext.Tokens, g group, end int) pool.Class {
 	if g.odd || ts.At(end+1).Is("within") {
 		count = AnyCount
 	}
-	c.use(Use{Function, name, count})
+	// In a FROM list, a name with a list may also be an alias with its columns.
+	mayBeAlias := inFrom && !isKeyword(ts, g.call-1) && !ts.At(g.call-1).Is(",")
+	sure := name.Schema != "" || !mayBeAlias && !isSyntax(ts[g.call])
+	c.use(Use{Kind: Function, Name: name, Args: count, Sure: sure})
 	return 0
+}
+
+// isSyntax reports whether t is a word that PostgreSQL's grammar allows before a "(" that starts no call of a function by that name.
+func isSyntax(t sqltext.Token) bool {
+	word := t.Value()
+	return strings.HasPrefix(word, "xml") || t.Is("like", "ilike", "similar", "to", "escape", "zone", "set", "sets", "cube", "rollup",
+		"grouping", "trim", "treat", "operator", "repeatable", "insert", "materialized", "passing", "columns", "path", "default",
+		"leading", "trailing", "both", "symmetric", "asymmetric", "variadic", "first", "next", "rows", "range", "groups", "value",
+		"coalesce", "nullif", "greatest", "least", "extract", "merge_action", "interval", "char", "character", "nchar", "varying", "decimal",
+		"dec", "float", "json_array", "json_arrayagg", "json_objectagg", "json_exists", "json_query", "json_value", "json_table",
+		"json_scalar", "json_serialize")
 }
 
 func builtIn(name sqltext.Name) bool { return name.Schema == "" || name.Schema == "pg_catalog" }

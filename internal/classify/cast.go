@@ -16,7 +16,7 @@ func (c *classifier) castTo(ts sqltext.Tokens, i, start, end int) {
 		t, next := ts[at], ts.At(at+1)
 		syntax := isKeyword(ts, at) || t.Is("null", "at", "time", "zone", "end") || ts.At(at-1).Is(":")
 		if t.IsName() && !syntax && !next.Is("(", ".") && next.Kind != sqltext.String {
-			c.use(Use{TimeSource, sqltext.Name{Name: c.dialect.Spell(t)}, 0})
+			c.use(Use{Kind: TimeSource, Name: sqltext.Name{Name: c.dialect.Spell(t)}})
 		}
 	}
 }

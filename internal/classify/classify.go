@@ -58,31 +58,6 @@ type Verdict struct {
 	Drops []string // the last table that each DROP TABLE names; SQLite allows only one
 }
 
-// Use is a name in a statement. It may prove to be an alias or a word of syntax.
-type Use struct {
-	Kind Kind
-	Name sqltext.Name
-	Args int // of a function
-}
-
-// AnyCount stands for a number of arguments that the text does not show.
-const AnyCount = -1
-
-// Kind says what a name stands for.
-type Kind uint8
-
-// The kinds.
-const (
-	Relation  Kind = iota // that is read
-	Target                // a relation that is written
-	Insertion             // a relation that only gets new rows
-	Function
-	Attribute // a column, or a function of the row
-	Type
-	Operator
-	TimeSource // a column that is cast to a time, which reads the clock if it holds a text such as 'now'
-)
-
 // classifier carries a verdict from one statement of a script to the next.
 type classifier struct {
 	Verdict
@@ -90,10 +65,10 @@ type classifier struct {
 	inTx    bool
 	wrote   bool // something earlier gives last_insert_rowid and its kin a meaning
 
-	procedural bool // the text is PL/pgSQL, where INTO names a variable
-	used       map[Use]bool
-	temps      map[string]bool // the temporary tables that earlier statements have made
-	lasting    bool            // the current statement writes to something other than those
+	used    map[Use]bool
+	locals  map[string]bool // the names that the text itself has given to queries and cursors
+	temps   map[string]bool // the temporary tables that earlier statements have made
+	lasting bool            // the current statement writes to something other than those
 }
 
 // Text classifies a statement or script.
@@ -127,28 +102,7 @@ func Text(dialect sqltext.Dialect, src string) Verdict {
 	if c.RollsBack && !c.Script {
 		c.Class |= pool.Rollback
 	}
-	return c.Verdict
-}
-
-// Body classifies the source of a SQL function. A function cannot be refused for what only a statement could mean.
-func Body(src string) Verdict {
-	c := classifier{dialect: sqltext.Postgres, wrote: true}
-	for s := range c.dialect.StatementsKeeping(src, valueMatters) {
-		c.Class |= c.statement(s.Tokens) &^ pool.NeedsLease
-	}
-	return c.Verdict
-}
-
-// StableBody classifies the source of a STABLE PL/pgSQL function. The engine lets that run only queries.
-func StableBody(src string) Verdict {
-	c := classifier{dialect: sqltext.Postgres, wrote: true, procedural: true}
-	for s := range c.dialect.StatementsKeeping(src, valueMatters) {
-		c.Class |= c.query(s.Tokens) &^ pool.NeedsLease
-		if s.Tokens.Index("execute", "call") >= 0 {
-			c.Class |= pool.Doubt
-		}
-	}
-	return c.Verdict
+	return c.verdict()
 }
 
 const onlyState = pool.State | pool.NeedsLease
@@ -174,6 +128,8 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 	case verb.Is("pragma"):
 		return c.pragma(ts)
 	case verb.Is("show"):
+		c.OfServer = true
+		c.ReadsSettings = true
 		return pool.Volatile
 	case verb.Is("set") && ts.At(1).Is("local", "transaction", "constraints") && !ts.At(2).Is(".", "=", "to"),
 		verb.Is("lock", "fetch", "move", "close"):
@@ -204,25 +160,28 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 		return c.query(ts[1:])&^pool.NeedsLease | pool.Write
 	case verb.Is("copy") && ts.Has("from", "stdin"):
 		c.Inserts, _ = c.dialect.NameAt(ts, 1)
-		return c.write(ts, 1, true)
+		return c.write(ts, 1, Change{Events: Insert})
+	case verb.Is("truncate") && ts.Index("cascade") < 0:
+		return c.truncate(ts)
 	case verb.Is("truncate", "refresh", "grant", "revoke", "comment", "copy"):
 		c.lasting = true
 		c.Opaque = true
 		return pool.Write
-	case verb.Is("do", "call"):
-		c.Schema = c.Schema || verb.Is("do")
-		if verb.Is("call") {
-			c.query(ts[1:])
-		}
+	case verb.Is("call"):
+		c.OwnTxs = true
+		c.lasting = true
+		name, _ := c.dialect.NameAt(ts, 1)
+		c.use(Use{Kind: Function, Name: name, Args: AnyCount, Sure: true}) // the count would include its OUT arguments
+		return c.query(ts[1:])&^pool.NeedsLease | pool.Write
+	case verb.Is("do"):
+		c.Schema = true
 		c.OwnTxs = c.OwnTxs || slices.ContainsFunc(ts, mayCommit)
 		return pool.Write | pool.Doubt
-	case verb.Is("execute") && len(ts) > 1:
-		return pool.Doubt
 	}
 	return pool.Doubt
 }
 
-// mayCommit reports whether t is the verb CALL, or the body of a DO block that might commit.
+// mayCommit reports whether t is the body of a DO block that might commit.
 func mayCommit(t sqltext.Token) bool {
 	text := strings.ToLower(t.Text)
 	return strings.Contains(text, "commit") || strings.Contains(text, "call")

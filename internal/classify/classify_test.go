@@ -36,7 +36,7 @@ func TestText(t *testing.T) {
 			"WITH x AS (SELECT 1) REPLACE INTO t SELECT * FROM x", "SELECT nextval('s')", "SELECT 1 INTO t", "VACUUM",
 			"CREATE TABLE temp (a int DEFAULT currval('s'))", "CREATE VIEW v AS SELECT pg_advisory_lock(1)",
 			"PRAGMA user_version = 3", "UPDATE t SET a = 1", "INSERT INTO temp VALUES (1)", "DROP TABLE temp.t",
-			"CREATE TABLE temp.t (a int)",
+			"CREATE TABLE temp.t (a int)", "CALL p()",
 		},
 		pool.Write | pool.Volatile: {
 			"EXPLAIN (ANALYZE) DELETE FROM t", "SELECT nextval('s'), currval('s')", "DELETE FROM t; SELECT lastval()",
@@ -54,7 +54,7 @@ func TestText(t *testing.T) {
 		pool.Boundary | pool.Write | script: {"BEGIN; DELETE FROM t; END"},
 		pool.Volatile | pool.LastWrite:      {"SELECT lastval()"},
 		pool.Doubt:                          {"EXECUTE p", "nonsense", "SELECT set_config('a', 'b', $1)"},
-		pool.Doubt | pool.Write:             {"CALL p()", "DO $$ BEGIN END $$"},
+		pool.Doubt | pool.Write:             {"DO $$ BEGIN END $$"},
 	} {
 		for _, query := range queries {
 			require.Equal(t, class, Text(sqltext.Postgres, query).Class, query)
@@ -64,7 +64,7 @@ func TestText(t *testing.T) {
 
 func TestUses(t *testing.T) {
 	for query, want := range map[string]string{
-		`INSERT INTO t (a) SELECT s.F (1), "G"(2, ARRAY[1, 2]), Ü() WHERE a IN (1) AND 'h(' = ''`: "i:t f:s.f/1 f:G/2 f:Ü/0 o:=",
+		`INSERT INTO t (a) SELECT s.F (1), "G"(2, ARRAY[1, 2]), Ü() WHERE a IN (1) AND 'h(' = ''`: "w:t f:s.f/1 f:G/2 f:Ü/0 o:=",
 		"SELECT a, u.b FROM x u, (y JOIN s.z ON c), ONLY w, (SELECT d, e FROM v) q ORDER BY f, g": "a:b r:x r:y r:s.z r:w r:v",
 		"WITH c (a) AS (DELETE FROM t USING u, v RETURNING a) UPDATE ONLY w SET b = 1::s.k":       "w:t r:u r:v w:w o:= t:s.k",
 		"SELECT (a).f, CAST(b AS int) FROM t, g(1) AS (c int), limit_ WHERE a OPERATOR(s.##) 1":   "f:f/1 t:int4 r:t f:g/1 r:limit_ o:s.## f:operator/1",
@@ -72,7 +72,7 @@ func TestUses(t *testing.T) {
 	} {
 		var got []string
 		for _, u := range Text(sqltext.Postgres, query).Uses {
-			text := "rwifato"[u.Kind:u.Kind+1] + ":" + strings.TrimPrefix(u.Name.Schema+"."+u.Name.Name, ".")
+			text := "rwfato"[u.Kind:u.Kind+1] + ":" + strings.TrimPrefix(u.Name.Schema+"."+u.Name.Name, ".")
 			if u.Kind == Function {
 				text += fmt.Sprint("/", u.Args)
 			}
@@ -99,8 +99,8 @@ func FuzzReadsNeverWrite(f *testing.F) {
 	require.NoError(f, err)
 	f.Fuzz(func(t *testing.T, query string) {
 		Text(sqltext.Postgres, query)
-		Body(query)
-		StableBody(query)
+		SQLBody(query)
+		PLpgSQLBody(query)
 		FateOfTx(sqltext.Postgres, query, false, 1)
 		FateOfTx(sqltext.SQLite, query, false, 2)
 		v := Text(sqltext.SQLite, query)
@@ -122,7 +122,7 @@ func TestALongListCostsLittleAndHidesNothing(t *testing.T) {
 	runtime.ReadMemStats(&after)
 	require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(len(query)/10))
 	require.Equal(t, pool.Write|pool.State, v.Class)
-	require.Contains(t, v.Uses, Use{Function, sqltext.Name{Name: "f"}, 0})
+	require.Contains(t, v.Uses, Use{Kind: Function, Name: sqltext.Name{Name: "f"}, Sure: true})
 	dates := strings.Repeat("'2024-01-01', ", 1000)
 	require.Equal(t, pool.Volatile, Text(sqltext.Postgres, "SELECT 1 WHERE d IN ("+dates+"'today', "+dates+"'')").Class)
 }

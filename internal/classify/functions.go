@@ -47,12 +47,36 @@ func CompiledFunction(name, volatility string, builtin, converts bool) pool.Clas
 		return class
 	}
 	switch {
+	case builtin && name == "timezone": // before version 15 one of its forms is declared volatile
+		return 0
 	case volatility == "i", volatility == "s" && (converts || builtin && (readsOnlySettings(name) || readsOnlyRoles(name))):
 		return 0
 	case volatility == "s" && !strings.Contains(name, "_to_xml") && !runsQueries(name), harmless(name):
 		return pool.Volatile
 	}
 	return pool.Doubt
+}
+
+// Everyday reports whether a name is that of a common built-in function which changes nothing. It serves where the server cannot
+// be asked.
+func Everyday(name string) bool {
+	switch name {
+	case "count", "sum", "avg", "min", "max", "array_agg", "string_agg", "bool_and", "bool_or", "row_number", "rank", "lower", "upper",
+		"abs", "round", "substring", "replace", "unnest", "now":
+		return true
+	}
+	return readsOnlySettings(name) || harmless(name)
+}
+
+// TouchesOnlyItsRow lists the trigger functions in C that change nothing but the columns named in their arguments. It goes by the
+// name of the C function, which stays the same whatever the function is called in SQL.
+func TouchesOnlyItsRow(symbol string) bool {
+	switch symbol {
+	case "moddatetime", "insert_username", "autoinc", "tsvector_update_trigger_byid", "tsvector_update_trigger_bycolumn",
+		"suppress_redundant_updates_trigger", "triggered_change_notification":
+		return true
+	}
+	return false
 }
 
 // runsQueries lists the stable functions of the tablefunc extension, which run the text that they are given.

@@ -14,13 +14,15 @@ type group struct {
 	call   int  // the position of the name before that, or -1 if it cannot be a call
 	commas int  // at its own level
 	odd    bool // its commas do not count a function's arguments
-	from   bool // a FROM list is being read, so a comma leads to a relation
+	from   bool // a FROM list may be being read, so a comma leads to a relation
+	sure   bool // that list is certain to be one of relations
+	query  bool // it is a query, or a part of a FROM list
 }
 
 // query classifies a statement that reads or writes rows, with all its subqueries, and notes the names that it uses.
 func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 	c.Queries = c.Queries || c.First == ""
-	stack := append(make([]group, 0, 8), group{call: -1})
+	stack := append(make([]group, 0, 8), group{call: -1, query: true})
 	relation, target, call := false, 0, -1 // whether a relation may start here; where the last target and call start
 	for i := 0; i < len(ts); i++ {
 		t, g, atRelation := ts[i], &stack[len(stack)-1], relation
@@ -28,11 +30,16 @@ func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 		switch {
 		case t.Is("(", "["):
 			relation = atRelation && t.Is("(") && call < 0
-			stack, call = append(stack, group{open: i, call: call, from: relation}), -1
+			joins := relation && g.sure && !ts.At(i-1).Is("using") // USING may have a list of columns
+			stack = append(stack, group{open: i, call: call, from: relation, sure: joins, query: joins})
+			call = -1
 		case t.Is(")", "]") && len(stack) > 1:
 			stack = stack[:len(stack)-1]
-			if g.call >= 0 && !namesCTE(ts, g.call, i, stack[len(stack)-1].from) {
-				class |= c.call(ts, *g, i)
+			inFrom := stack[len(stack)-1].from
+			if g.call >= 0 && namesCTE(ts, g.call, i, inFrom) {
+				c.declare(ts[g.call])
+			} else if g.call >= 0 {
+				class |= c.call(ts, *g, i, inFrom)
 			}
 		case t.Is(","):
 			g.commas = g.commas + 1
@@ -50,11 +57,12 @@ func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 			i--
 		case targetOf(ts, i) > 0:
 			target = targetOf(ts, i)
-			upserts := t.Is("insert") && ts[i:].Has("do", "update")
-			class |= c.write(ts, target, t.Is("insert") && !upserts)
+			change := c.changeOf(ts[i:])
+			g.query = true
+			class |= c.write(ts, target, change)
 			if t.Is("insert", "replace", "merge") {
 				c.Inserts, _ = c.dialect.NameAt(ts, target)
-				c.Upserts = c.Upserts || upserts
+				c.Upserts = c.Upserts || t.Is("insert") && change.Events.Has(Update)
 			}
 		case i < target: // the words between a write's verb and its table
 		case isKeyword(ts, i):
@@ -65,7 +73,10 @@ func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 			if ts.At(end).Is("(") && !ts.At(i-1).Is("as") {
 				call = i
 			} else {
-				c.name(ts, name, i, end, atRelation)
+				c.name(ts, name, i, end, atRelation, g.sure)
+			}
+			if t.Is("set", "of") && !atRelation { // columns or aliases may follow
+				g.sure = false
 			}
 			i = max(i, end-1)
 		}
@@ -106,6 +117,15 @@ func (c *classifier) keyword(ts sqltext.Tokens, i int, g *group) pool.Class {
 	t, prev := ts[i], ts.At(i-1)
 	g.odd = g.odd || t.Is("from", "for", "in", "order", "placing")
 	switch {
+	case t.Is("select", "table"):
+		g.query = true
+		g.sure = true
+	case t.Is("from", "join", "using"):
+		g.sure = g.query && !prev.Is("distinct", "rows")
+	case t.Is("values"):
+		g.sure = false
+	}
+	switch {
 	case t.Is("from") && !prev.Is("distinct"), t.Is("using"):
 		g.from = true
 	case t.Is("select", "where", "order", "having", "limit", "offset", "window", "union", "intersect", "except", "fetch",
@@ -118,7 +138,7 @@ func (c *classifier) keyword(ts sqltext.Tokens, i int, g *group) pool.Class {
 	case t.Is("as") && ts.At(g.open-1).Is("cast"):
 		c.typeAt(ts, i+1)
 		c.castTo(ts, i+1, g.open+1, i)
-	case t.Is("into") && !c.procedural:
+	case t.Is("into"):
 		if c.temporary(ts[i+1:]) {
 			c.Replans = true
 			return pool.State
@@ -132,17 +152,22 @@ func (c *classifier) keyword(ts sqltext.Tokens, i int, g *group) pool.Class {
 }
 
 // name notes a name, from token i up to end, that no "(" follows.
-func (c *classifier) name(ts sqltext.Tokens, name sqltext.Name, i, end int, atRelation bool) {
+func (c *classifier) name(ts sqltext.Tokens, name sqltext.Name, i, end int, atRelation, sure bool) {
+	if c.dialect != sqltext.Postgres || name.Name == "" {
+		return
+	}
+	if namesCTE(ts, i, end-1, false) {
+		c.declare(ts[i])
+	}
 	switch {
-	case c.dialect != sqltext.Postgres || name.Name == "":
 	case atRelation:
-		c.use(Use{Relation, name, 0})
+		c.use(Use{Kind: Relation, Name: name, Sure: sure && !ts.At(end).Is("from")}) // as in ROWS FROM
 	case ts.At(i - 1).Is("."): // (x).f can mean f(x)
-		c.use(Use{Function, sqltext.Name{Name: name.Name}, 1})
+		c.use(Use{Kind: Function, Name: sqltext.Name{Name: name.Name}, Args: 1})
 	case ts.At(end).Kind == sqltext.String:
-		c.use(Use{Type, name, 0})
+		c.use(Use{Kind: Type, Name: name})
 	case name.Schema != "": // and so can x.f
-		c.use(Use{Attribute, sqltext.Name{Name: name.Name}, 1})
+		c.use(Use{Kind: Attribute, Name: sqltext.Name{Name: name.Name}, Args: 1})
 	}
 }
 
@@ -162,9 +187,9 @@ func (c *classifier) punctuation(ts sqltext.Tokens, i int) int {
 	if ts.At(i-1).Is(".") && ts.At(i-3).Is("(") && ts.At(i-4).Is("operator") {
 		operator.Schema = c.dialect.Spell(ts[i-2])
 	}
-	c.use(Use{Operator, operator, 0})
+	c.use(Use{Kind: Operator, Name: operator})
 	operator.Name = strings.TrimRight(operator.Name, "+-") // a=-1 has the operator =
-	c.use(Use{Operator, operator, 0})
+	c.use(Use{Kind: Operator, Name: operator})
 	return max(i, end-1)
 }
 
@@ -173,7 +198,7 @@ func (c *classifier) typeAt(ts sqltext.Tokens, i int) (end int) {
 	if name.Schema == "" && ts.At(i).Kind == sqltext.Word {
 		name.Name = catalogType(name.Name)
 	}
-	c.use(Use{Type, name, 0})
+	c.use(Use{Kind: Type, Name: name})
 	return end
 }
 
@@ -190,67 +215,8 @@ func catalogType(name string) string {
 	return name
 }
 
-// namesCTE reports whether the name at start, with the list that closes at end, heads a common table expression.
+// namesCTE reports whether the name at start, with any list that closes at end, heads a common table expression.
 func namesCTE(ts sqltext.Tokens, start, end int, inFrom bool) bool {
 	return ts.At(end+1).Is("as") && ts.At(end+2).Is("(", "not", "materialized") &&
 		(ts.At(start-1).Is("with", "recursive") || ts.At(start-1).Is(",") && !inFrom)
-}
-
-// targetOf returns where the write that starts at token i names its table, or 0 if none starts there.
-func targetOf(ts sqltext.Tokens, i int) int {
-	verb := ts[i]
-	if !verb.Is("insert", "update", "delete", "merge", "replace") ||
-		ts.At(i-1).Is(".", "as", "do", "then", "or", ",", "select", "for", "key") {
-		return 0
-	}
-	i++
-	if ts.At(i).Is("or") && verb.Is("insert", "update") { // SQLite's conflict clause
-		i += 2
-	}
-	switch {
-	case verb.Is("update"):
-	case verb.Is("delete") && ts.At(i).Is("from"), !verb.Is("delete") && ts.At(i).Is("into"):
-		i++
-	default:
-		return 0
-	}
-	if ts.At(i).Is("only") {
-		i++
-		if ts.At(i).Is("(") {
-			i++
-		}
-	}
-	if t := ts.At(i); !t.IsName() && t.Kind != sqltext.String || t.Is("from", "as") {
-		return 0
-	}
-	return i
-}
-
-// write classifies a write to the table named at token i.
-func (c *classifier) write(ts sqltext.Tokens, i int, onlyInserts bool) pool.Class {
-	name := c.target(ts, i)
-	if c.dialect == sqltext.Postgres && name.Name == "pg_settings" && builtIn(name) {
-		c.SetsPath = true
-		c.lasting = false
-		c.setUnknown()
-		return pool.State
-	}
-	c.CountsRows = true
-	if onlyInserts {
-		c.use(Use{Insertion, name, 0})
-	} else {
-		c.use(Use{Target, name, 0})
-	}
-	return pool.Write
-}
-
-func (c *classifier) use(u Use) {
-	if c.dialect != sqltext.Postgres || u.Name.Name == "" || c.used[u] {
-		return
-	}
-	if c.used == nil {
-		c.used = map[Use]bool{}
-	}
-	c.used[u] = true
-	c.Uses = append(c.Uses, u)
 }

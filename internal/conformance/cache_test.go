@@ -170,7 +170,7 @@ func TestPromise12OnlyPlainReadsAreCached(t *testing.T) {
 				"SELECT * FROM pragma_data_version")
 		} else {
 			f.MustExec(`CREATE FUNCTION pure(i int) RETURNS int IMMUTABLE RETURN i;
-				CREATE FUNCTION murky(i int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN i; END'`)
+				CREATE FUNCTION murky(i int) RETURNS int LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'SELECT 1'; RETURN i; END $$`)
 			plain = append(plain, "SELECT $x$ ; nextval('s') $x$", `SELECT E'\' now() '`, "SELECT to_char(1, '9')")
 			volatile = append(volatile, "SELECT pg_catalog.now()", `SELECT "now"()`, "SELECT 'today'::date",
 				"SELECT pg_backend_pid()", "SELECT count(*) FROM pg_stat_activity")

@@ -21,6 +21,9 @@ func TestWhatSafetyCosts(t *testing.T) {
 	f.MustExec(`CREATE TABLE visits (n int);
 		CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
 		CREATE TRIGGER pass BEFORE INSERT ON visits FOR EACH ROW EXECUTE FUNCTION pass();
+		CREATE TABLE audited (n int);
+		CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'SELECT 1'; RETURN NEW; END $$;
+		CREATE TRIGGER audit BEFORE INSERT ON audited FOR EACH ROW EXECUTE FUNCTION audit();
 		CREATE FUNCTION steady() RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN 1; END'`)
 	read := func(ctx context.Context) { f.text(lease.Uncached(ctx), nameOf, 1) }
 	thenRead := func(query string, args ...any) func(context.Context) {
@@ -34,8 +37,9 @@ func TestWhatSafetyCosts(t *testing.T) {
 		work  func(context.Context)
 	}{
 		"a write, then a read":           {2, thenRead(rename, "ann", 1)},
-		"a write with a trigger":         {2, func(ctx context.Context) { f.exec(ctx, "INSERT INTO visits VALUES ($1)", 1) }},
-		"that write, then a read":        {4, thenRead("INSERT INTO visits VALUES ($1)", 1)},
+		"the same with a trigger":        {2, thenRead("INSERT INTO visits VALUES ($1)", 1)},
+		"a trigger that is in doubt":     {2, func(ctx context.Context) { f.exec(ctx, "INSERT INTO audited VALUES ($1)", 1) }},
+		"that write, then a read":        {4, thenRead("INSERT INTO audited VALUES ($1)", 1)},
 		"SET, then a read":               {4, thenRead("SET TIME ZONE 'Asia/Tokyo'")},
 		"a literal that means the clock": {2, func(ctx context.Context) { f.text(ctx, "SELECT 'now'::timestamptz > $1", "2020-01-01") }},
 		"a function for two tenants": {2, func(ctx context.Context) {

@@ -74,9 +74,9 @@ func (c *prepareCounter) TracePrepareStart(ctx context.Context, _ *pgx.Conn, _ p
 	return ctx
 }
 
-// liar sets connection state, though it is declared immutable.
-const liar = `CREATE FUNCTION liar(int) RETURNS text IMMUTABLE LANGUAGE plpgsql AS
-	$$ BEGIN RETURN set_config('app.mark', '1234', false); END $$;`
+// liar sets connection state, through a function in C that is declared immutable.
+const liar = `CREATE FUNCTION lie(text, text, bool) RETURNS text IMMUTABLE LANGUAGE internal AS 'set_config_by_name';
+	CREATE FUNCTION liar(int) RETURNS text LANGUAGE plpgsql AS $$ BEGIN RETURN lie('app.mark', '1234', $1 < 0); END $$;`
 
 func TestPromise07ResetsCostOnlyWhatTheyMust(t *testing.T) {
 	t.Parallel()

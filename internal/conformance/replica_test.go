@@ -58,7 +58,7 @@ func TestPromise21WhatGoesWhere(t *testing.T) {
 	t.Parallel()
 	r := replicate(t, 1, pool.Config{Size: 1, ReplicaLag: time.Minute}, withSettings())
 	r.MustExec(`CREATE UNLOGGED TABLE scratch AS SELECT 1; CREATE SEQUENCE s; CREATE TABLE other (n int);
-		CREATE FUNCTION murky() RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 1; END'`)
+		CREATE FUNCTION murky() RETURNS int LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'SELECT 1'; RETURN 1; END $$`)
 	r.awaitReplica()
 	for query, want := range map[string]bool{
 		count: true, count + ", pg_sleep(0)": true, "SELECT now(), random() FROM users": true, "TABLE users": true, "TABLE scratch": false, "SELECT last_value FROM s": false,

@@ -83,7 +83,7 @@ func TestPromise12PostgresVerdicts(t *testing.T) {
 	t.Parallel()
 	f := open(t, testdb.Postgres, pool.Config{ReadOnlyFunctions: []string{"vouched", `Other."Vouched"`}})
 	const bump = ` LANGUAGE sql AS 'UPDATE hits SET n = n + 1 RETURNING n';`
-	const murky = ` LANGUAGE plpgsql AS 'BEGIN RETURN 1; END';`
+	const murky = ` LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'SELECT 1'; RETURN 1; END $$;`
 	long := strings.Repeat("f", 63)
 	f.MustExec(`CREATE EXTENSION citext; CREATE EXTENSION unaccent; CREATE EXTENSION pg_trgm; CREATE SCHEMA rate; CREATE SCHEMA other;
 		CREATE TABLE hits AS SELECT 0 AS n, now() AS at; CREATE SEQUENCE s;

@@ -47,6 +47,9 @@ func (p *Pool) Connect(_ context.Context, slot int, _ time.Duration) (pool.Conn,
 	return &p.conns[slot], nil
 }
 
+// OnRefusal implements [pool.Pool].
+func (p *Pool) OnRefusal(func(string)) {}
+
 // WatchReplicas implements [pool.Pool].
 func (p *Pool) WatchReplicas(func() uint64, func(string, string)) []pool.Replica { return nil }
 

@@ -227,6 +227,9 @@ func (l *Lender) Shut() {
 	}
 	l.shut = true
 	l.waiting.Add(1)
+	for len(l.own) > 0 {
+		l.refuseOwnLocked(l.own[0], dberrors.ErrClosed)
+	}
 	for l.head != nil {
 		l.refuseLocked(l.head, dberrors.ErrClosed)
 	}

@@ -14,6 +14,8 @@ import (
 type queue struct {
 	head, tail *waiter
 	grouped    []*waiter   // those that belong to a job runner
+	own        []*waiter   // the pool's own, which come before all others and are not in the list
+	ownSlots   int         // counts the slots that those have been given
 	timer      *time.Timer // runs sweep for as long as anyone waits
 	armed      bool
 	shedder    shedder
@@ -81,8 +83,7 @@ func (l *Lender) enqueue(w *waiter) bool {
 	}
 	first := l.head == nil // otherwise whoever frees a slot sees that someone waits
 	l.insertLocked(w)
-	if first && l.passFreeLocked() != nil {
-		w.answer <- nil
+	if first && l.offerFreeLocked() == w {
 		return false
 	}
 	l.totals.Waits++
@@ -91,6 +92,15 @@ func (l *Lender) enqueue(w *waiter) bool {
 		l.timer = time.AfterFunc(l.sweepGap(), l.sweep)
 	}
 	return true
+}
+
+// offerFreeLocked gives a free slot, if there is one, to the next waiter. It answers that waiter, and returns it.
+func (l *Lender) offerFreeLocked() *waiter {
+	next := l.passFreeLocked()
+	if next != nil {
+		next.answer <- nil
+	}
+	return next
 }
 
 // passFreeLocked is passLocked for a free slot, if there is one. One is enough, since everyone who frees a slot or starts the
@@ -112,6 +122,8 @@ func (l *Lender) passLocked(slot int, early bool) *waiter {
 			close(l.drained)
 		}
 		return nil
+	case len(l.own) > 0:
+		return l.passOwnLocked(slot)
 	case l.head == nil:
 		l.free.Put(slot)
 		return nil

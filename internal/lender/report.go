@@ -22,7 +22,7 @@ func (l *Lender) Stats() Stats {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	stats := l.totals
-	stats.InUse = l.cfg.Size - l.retired - l.Free()
+	stats.InUse = l.cfg.Size - l.retired - l.ownSlots - l.Free()
 	stats.WaitTime = time.Duration(l.waitedInVain.Load())
 	for i := range l.slots {
 		stats.Loans += l.slots[i].loans.Load()

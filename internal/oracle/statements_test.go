@@ -46,10 +46,21 @@ const postgresSchema = `
 	CREATE TABLE visits (name text);
 	CREATE FUNCTION sign() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM set_config('app.who', NEW.name, false); RETURN NEW; END $$;
 	CREATE TRIGGER sign BEFORE INSERT ON visits FOR EACH ROW EXECUTE FUNCTION sign();
+	CREATE FUNCTION total() RETURNS int LANGUAGE plpgsql AS $$ DECLARE s int; BEGIN SELECT sum(n) INTO s FROM public.items; RETURN s; END $$;
+	CREATE FUNCTION measured() RETURNS text SECURITY DEFINER LANGUAGE plpgsql AS $$ BEGIN RETURN sum(v) FROM m; END $$;
+	CREATE FUNCTION run(text) RETURNS int LANGUAGE plpgsql AS $$ BEGIN EXECUTE $1; RETURN 1; END $$;
+	CREATE PROCEDURE place(int) LANGUAGE plpgsql AS $$ BEGIN INSERT INTO public.orders VALUES ($1); END $$;
+	CREATE TABLE orders (item int);
+	CREATE FUNCTION takes() RETURNS trigger LANGUAGE plpgsql AS
+		$$ BEGIN UPDATE public.items SET n = n - 1 WHERE id = NEW.item; RETURN NEW; END $$;
+	CREATE TRIGGER takes BEFORE INSERT ON orders FOR EACH ROW EXECUTE FUNCTION takes();
+	CREATE FUNCTION measures() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO m VALUES (1); RETURN NULL; END $$;
+	CREATE CONSTRAINT TRIGGER measures AFTER UPDATE ON orders INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION measures();
 	GRANT ALL ON ALL TABLES IN SCHEMA public, a, b TO PUBLIC; GRANT ALL ON ALL SEQUENCES IN SCHEMA public TO PUBLIC;`
 
 const postgresRows = `
 	DELETE FROM items; DELETE FROM events; DELETE FROM m; DELETE FROM a.m; DELETE FROM b.m; DELETE FROM notes; DELETE FROM visits;
+	DELETE FROM orders; INSERT INTO orders VALUES (9);
 	INSERT INTO items VALUES (1, 'ann', 1), (2, 'bob', 0); SELECT setval('items_id_seq', 2);
 	INSERT INTO events VALUES ('2023-12-31 20:00Z');
 	INSERT INTO a.m VALUES (1); INSERT INTO b.m VALUES (0.5);
@@ -156,6 +167,10 @@ func postgresTopics() []topic {
 		of("who", "SELECT coalesce(current_setting('app.who', true), '')"),
 		of("write", "SELECT bump()"), of("write", "DO $$ BEGIN PERFORM bump(); END $$"),
 		of("plain", "SELECT sum(n) FROM items"), of("", "SELECT n FROM items WHERE id = 1 FOR UPDATE"),
+	}, {
+		of("write", "INSERT INTO orders VALUES ($1)", ids), of("write", "CALL place($1)", ids), of("write", "UPDATE orders SET item = 1"),
+		of("write", "SELECT run('UPDATE public.items SET n = 7')"), of("path", "SET LOCAL search_path = a, public"),
+		of("plain", "SELECT total()"), of("", "SELECT measured()"), of("", "SELECT count(*) FROM m"),
 	}, {
 		of("last", "SELECT lastval()"), of("last", "SELECT currval('items_id_seq')"),
 		of("write", "INSERT INTO items (n) VALUES (1)"), of("write", "UPDATE items SET n = 1"),

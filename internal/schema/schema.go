@@ -78,6 +78,36 @@ func (w *Watch[K]) Due() (now time.Duration, due bool) {
 	return now, age >= gap+moment || now-time.Duration(began) >= gap && w.looking.CompareAndSwap(began, int64(now))
 }
 
+// Trust says how far what is known of the schema can be relied on.
+type Trust uint8
+
+// The degrees of trust.
+const (
+	Fresh   Trust = iota
+	Aging         // it still holds, but a look must start now to end in time
+	Doubted       // this process may have changed the schema since the last look
+	Expired       // the last look is too old
+)
+
+// Trust is Due for a backend whose looks take long, and so run in the background.
+func (w *Watch[K]) Trust() Trust {
+	looked, cost := w.looked.Load(), time.Duration(w.cost.Load())
+	age := w.Now() - time.Duration(looked)
+	gap := min(max(100*cost, shortestGap), longestGap-2*cost)
+	switch {
+	case age > trustFor:
+		return Expired
+	case w.doubted.Load() > looked:
+		return Doubted
+	case age >= gap:
+		return Aging
+	}
+	return Fresh
+}
+
+// Now returns the time for Looked.
+func (w *Watch[K]) Now() time.Duration { return time.Since(w.epoch) }
+
 // Looked records a look that began at the given time.
 func (w *Watch[K]) Looked(began time.Duration) {
 	w.cost.Store(int64(time.Since(w.epoch) - began))

@@ -3,6 +3,7 @@ package sqltext
 
 import (
 	"iter"
+	"regexp"
 	"strings"
 )
 
@@ -114,7 +115,7 @@ func (d Dialect) token(s string) (Kind, int) {
 	case d == Postgres && (c == 'u' || c == 'U') && strings.HasPrefix(s[1:], `&"`):
 		return Quoted, quoted(s, 2, false)
 	case isDigit(c), c == '.' && len(s) > 1 && isDigit(s[1]):
-		return Number, span(s, 1, func(c byte) bool { return isLetter(c) || isDigit(c) || c == '.' })
+		return Number, d.number(s)
 	case isLetter(c):
 		return Word, span(s, 1, isWord)
 	case d == SQLite && c == '?':
@@ -134,6 +135,21 @@ func (d Dialect) token(s string) (Kind, int) {
 	}
 	return Punct, 1
 }
+
+// number returns the length of the number at the start of s. On PostgreSQL a name may follow it with no space, as in the range
+// 1..f() of PL/pgSQL, and before version 15 in 1from.
+func (d Dialect) number(s string) int {
+	end := span(s, 1, func(c byte) bool { return isLetter(c) || isDigit(c) || c == '.' })
+	if d == SQLite || span(s, 0, isDigit) == end {
+		return end
+	}
+	if dots := strings.Index(s[:end], ".."); dots > 0 {
+		end = dots
+	}
+	return len(postgresNumber.FindString(s[:end]))
+}
+
+var postgresNumber = regexp.MustCompile(`^(?i:0x[\da-f_]+|0[ob][\d_]+|[\d_]*\.?[\d_]*(e\d+|e$)?)`)
 
 // escaped returns the length of an E'…' string. A string that follows it continues it, under the same rules.
 func (d Dialect) escaped(s string) int {

@@ -1,6 +1,7 @@
 package sqltext
 
 import (
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -114,4 +115,24 @@ func (d Dialect) ParseName(text string) (Name, bool) {
 	name, end := d.NameAt(ts, 0)
 	unclosed := func(t Token) bool { return t.Kind == Quoted && (strings.Count(t.Text, `"`)%2 == 1 || Unquote(t) == "") }
 	return name, name.Name != "" && end == len(ts) && end <= 3 && !slices.ContainsFunc(ts, unclosed)
+}
+
+// listItem matches the next name of a list such as search_path.
+var listItem = regexp.MustCompile(`^\s*("(?:[^"]|"")*"|[^\s,"][^\s,]*)\s*(,|$)`)
+
+// SplitList returns the names in the value of a setting such as search_path, as PostgreSQL reads them, or nil if it is malformed.
+func SplitList(list string) (names []string) {
+	for list != "" {
+		m := listItem.FindStringSubmatch(list)
+		if m == nil || m[2] == "," && len(m[0]) == len(list) {
+			return nil
+		}
+		item := Token{Kind: Word, Text: m[1]}
+		if m[1][0] == '"' {
+			item.Kind = Quoted
+		}
+		names = append(names, Postgres.Spell(item))
+		list = list[len(m[0]):]
+	}
+	return names
 }

@@ -209,11 +209,15 @@ func (c *conn) mayRepeat(err error) bool {
 func (c *conn) finish(err error) pool.Outcome {
 	call, s := &c.call, c.call.statement
 	c.follow(s)
+	if err == nil && c.view.Surprises(s) {
+		c.follow(c.view.Anything())
+		call.class |= pool.Doubt
+	}
 	c.leftovers.After(err)
 	if err == nil {
 		c.link.Answered()
 	} else if code := dberrors.Code(err); code == codeNoFunction || code == codeNoTable {
-		c.pool.schema.Doubt() // someone may be about to make the missing table or function
+		c.view.NoteMissing()
 	}
 	if err == nil && call.guarded() {
 		c.replayed = call.guard

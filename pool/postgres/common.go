@@ -9,9 +9,11 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/pool/postgres/internal/leftover"
+	"github.com/dblease/dblease/pool/postgres/internal/link"
 	"github.com/dblease/dblease/pool/postgres/internal/source"
 	"github.com/dblease/dblease/pool/postgres/internal/standby"
 	"github.com/dblease/dblease/pool/postgres/internal/view"
@@ -28,6 +30,7 @@ type common struct {
 	alwaysReset  bool
 	preferText   bool // a transaction pooler stands in front of a server whose text loses no digits of a float
 
+	slots     *lender.Lender
 	source    *source.Source
 	schema    *view.Schema
 	leftovers *leftover.Policy
@@ -38,12 +41,13 @@ type common struct {
 	busy        atomic.Uint64 // counts the Busy errors
 }
 
-func newCommon(cfg pool.Config, config *pgxpool.Config, alwaysReset bool) *common {
+func newCommon(cfg pool.Config, config *pgxpool.Config, slots *lender.Lender, alwaysReset bool) *common {
 	p := &common{
-		cfg: cfg, mode: config.ConnConfig.DefaultQueryExecMode, tracer: config.ConnConfig.Tracer,
+		cfg: cfg, slots: slots, mode: config.ConnConfig.DefaultQueryExecMode, tracer: config.ConnConfig.Tracer,
 		afterConnect: config.AfterConnect, hooked: source.HasCheckoutHook(config), alwaysReset: alwaysReset,
 	}
 	options := view.Options{Pooled: cfg.TransactionPooling, Hooked: p.hooked, SetsUp: p.afterConnect != nil || len(cfg.OnConnect) > 0}
+	options.Borrow = p.borrow
 	for _, text := range cfg.ReadOnlyFunctions {
 		name, _ := sqltext.Postgres.ParseName(text) // Resolve has checked it
 		options.ReadOnly = append(options.ReadOnly, name)
@@ -59,6 +63,27 @@ func patience(cfg pool.Config) time.Duration { return max(cfg.Timeout, 2*time.Se
 // ownContext returns the context for such a round trip.
 func (p *common) ownContext() (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.Background(), patience(p.cfg))
+}
+
+// borrow runs fn on a connection, for the pool's own work in the background.
+func (p *common) borrow(ctx context.Context, fn func(*link.Link) error) error {
+	slot, err := p.slots.TakeOwn(ctx)
+	if err != nil {
+		return err
+	}
+	defer p.slots.ReturnOwn(slot)
+	held, err := p.source.TakeUnhooked(ctx, slot, patience(p.cfg))
+	if err != nil {
+		return err
+	}
+	defer p.source.Put(slot, held)
+	c := connOf(held)
+	err = c.link.EnsureAlive(ctx)
+	if err == nil {
+		err = fn(c.link)
+	}
+	c.noteSilence(err)
+	return err
 }
 
 // setUp makes the settings that every holder may rely on.

@@ -78,9 +78,11 @@ func (p *common) adopt(ctx context.Context, native *pgx.Conn, cc *pgx.ConnConfig
 	return nil
 }
 
+func connOf(held *pgxpool.Conn) *conn { return held.Conn().PgConn().CustomData()[dataKey].(*conn) }
+
 // enter starts a checkout.
 func enter(slot int, held *pgxpool.Conn) *conn {
-	c := held.Conn().PgConn().CustomData()[dataKey].(*conn)
+	c := connOf(held)
 	c.checkout = checkout{slot: slot, held: held}
 	if c.pool.hooked && c.loan.TakeUsed() {
 		c.view.HookRan()

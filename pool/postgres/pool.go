@@ -31,7 +31,6 @@ import (
 type Pool struct {
 	// Fixed once Open returns.
 	*common
-	slots    *lender.Lender
 	address  *pgx.ConnConfig
 	server   standby.Server
 	replicas []replica
@@ -53,8 +52,8 @@ func Configure(fn func(*pgxpool.Config)) Option {
 	return func(o *options) { o.configure = append(o.configure, fn) }
 }
 
-// WithAlwaysReset resets every connection at release, for a round trip each. Use it when a function sets
-// connection state though it is declared IMMUTABLE, or is written in C and declared STABLE.
+// WithAlwaysReset resets every connection at release, for a round trip each. Use it when a function that is written in C sets
+// connection state, though it is declared IMMUTABLE or STABLE.
 func WithAlwaysReset() Option { return func(o *options) { o.alwaysReset = true } }
 
 // Open makes a pool and one connection, so that a wrong address or password fails here.
@@ -97,9 +96,9 @@ func configure(cfg pool.Config, o options, epoch time.Time) (configured, error) 
 	if config.MaxConns != int32(cfg.Size) {
 		return configured{}, errors.New("dblease: Configure changed MaxConns; set DATABASE_POOL_SIZE (Config.Size) instead")
 	}
-	p := &Pool{common: newCommon(cfg, config, o.alwaysReset), address: config.ConnConfig}
 	// The server works on the next holder's statement while the last holder goes on, so that statement should leave first.
-	p.slots = lender.New(lender.Config{Size: cfg.Size, Timeout: cfg.Timeout, ReclaimIdle: cfg.ReclaimIdle, Epoch: epoch, Yield: true})
+	slots := lender.New(lender.Config{Size: cfg.Size, Timeout: cfg.Timeout, ReclaimIdle: cfg.ReclaimIdle, Epoch: epoch, Yield: true})
+	p := &Pool{common: newCommon(cfg, config, slots, o.alwaysReset), address: config.ConnConfig}
 	p.server = standby.Server{Connect: connectorOf(config), Schema: p.schema, InUse: func() bool { return p.slots.Stats().InUse > 0 }}
 	return configured{p, config}, nil
 }
@@ -162,6 +161,14 @@ func (p *Pool) connect(ctx context.Context, slot int, limit time.Duration) (*con
 	return enter(slot, held), nil
 }
 
+// OnRefusal implements [pool.Pool].
+func (p *Pool) OnRefusal(warn func(code string)) {
+	p.schema.OnRefusal(warn)
+	for _, r := range p.replicas {
+		r.OnRefusal(warn)
+	}
+}
+
 // Info implements [pool.Pool].
 func (p *Pool) Info() pool.Info {
 	cfg := p.cfg
@@ -193,7 +200,11 @@ func (p *Pool) Close(ctx context.Context) error {
 	for _, r := range p.replicas {
 		r.slots.Shut()
 	}
-	err := p.slots.Close(ctx, func() { p.source.Close(patience(p.cfg)) })
+	p.schema.Stop()
+	err := p.slots.Close(ctx, func() {
+		p.schema.Wait()
+		p.source.Close(patience(p.cfg))
+	})
 	if p.watch != nil {
 		p.watch.Stop()
 	}

@@ -150,6 +150,9 @@ func (p *Pool) Slots() *lender.Lender { return p.slots }
 // WriteLock implements [pool.Pool].
 func (p *Pool) WriteLock() *writelock.Lock { return p.writeLock }
 
+// OnRefusal implements [pool.Pool]. SQLite tells anyone who can read the file.
+func (p *Pool) OnRefusal(func(string)) {}
+
 // WatchReplicas implements [pool.Pool]. SQLite has none.
 func (p *Pool) WatchReplicas(func() uint64, func(replica, problem string)) []pool.Replica { return nil }
 

@@ -1,25 +1,24 @@
 // Package catalog asks PostgreSQL what the names in a statement stand for, and judges the statement by the answers.
 //
-// It learns only about the objects that statements use. Each comes with a stamp, by which a later look can tell cheaply
-// whether any of them has changed.
+// It learns only about the objects that statements use, and keeps a bounded number of them. Each comes with a stamp, by which a
+// later [Check] can tell whether it has changed.
 package catalog
 
 import (
-	"cmp"
-	"context"
 	"encoding/json"
-	"errors"
-	"maps"
-	"regexp"
-	"slices"
+	"hash/maphash"
 	"strconv"
 	"strings"
-	"sync"
+	"sync/atomic"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/pool/postgres/internal/link"
 )
+
+// mostEntries bounds a catalog. At the bound, the entry that has gone unused for longest makes room.
+const mostEntries = 100_000
 
 type kind uint8
 
@@ -28,7 +27,12 @@ const (
 	functions
 	types
 	operators
-	schemas // there is one such object, which stands for the list of all schemas
+	// A call or an operator may be found in any schema of the path. These two say which schemas have one of a name, so that a
+	// name needs no entry for each tenant's schema.
+	functionHomes
+	operatorHomes
+	access   // a schema, if the role that is the key's name may use it
+	database // there is one such object
 	kinds
 )
 
@@ -39,202 +43,146 @@ type key struct {
 	oid          uint32
 }
 
-// entry is the answer for a key, which may be no object at all. It never changes.
+// entry is the answer for a key, which may be no object at all. Goroutines may share it.
 type entry struct {
+	// These never change.
+	key     key
 	objects []*object
-	stamp   int64
+	stamp   uint64
+
+	heldAt atomic.Uint64 // a summary of the whole schema at which it is known to have been true
 }
 
-// object is a relation, function, type or operator. The exported fields are as the queries name them.
-type object struct {
-	OID          uint32
-	Schema, Name string
-	Builtin      bool
-	Trees        []string // expressions that run when it is read or called; see tree
-	Calls        []uint32 // functions that do
+// Asker sends queries to the server in one round trip, and returns a result for each.
+type Asker func(queries []link.Step) ([]*pgconn.Result, error)
 
-	// Of a relation.
-	Kind                string
-	RowType             uint32
-	Columns             []string
-	Quantities          []string // the columns that hold times or numbers
-	Children, Cascades  []uint32 // partitions and heirs; tables whose foreign keys act when it changes
-	Unlogged            bool
-	Hooked              bool     // it has a trigger or a rule
-	Policies, Defaults  []string // expressions that run when it is written
-	policies, fallbacks tree
-
-	// Of a function. Its Defaults are those of its arguments.
-	Language, Volatility, Source, Signature string
-	Converts, Variadic, Generic             bool
-	Args, Optional                          int
-	FirstArg                                uint32
-	Path                                    *string
-	body                                    classify.Verdict
-
-	// Of the list of all schemas.
-	CachesIDs bool
-
-	tree tree
-}
-
-// Catalog holds what has been learnt. The zero value is ready, and goroutines may share it.
+// Catalog holds what has been learnt. Goroutines may share it.
 type Catalog struct {
-	// Parent, if it is set before the first use, supplies what this catalog lacks.
-	Parent *Catalog
+	parent  *Catalog // supplies what this catalog lacks; may be nil
+	entries *lru.Cache[key, *entry]
 
-	mu      sync.RWMutex // guards entries
-	entries map[key]entry
+	forgot  atomic.Bool   // it has dropped an entry, on which a verdict may still rest
+	summary atomic.Uint64 // of the whole schema at the last check that found no change, or 0
+}
+
+// New returns a catalog that knows only what its parent does. The parent may be nil.
+func New(parent *Catalog) *Catalog { return newBounded(parent, mostEntries) }
+
+func newBounded(parent *Catalog, size int) *Catalog {
+	entries, _ := lru.New[key, *entry](size) // it fails only for size 0
+	return &Catalog{parent: parent, entries: entries}
 }
 
 // Len returns how many names and objects are known.
-func (c *Catalog) Len() int {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	return len(c.entries)
-}
+func (c *Catalog) Len() int { return c.entries.Len() }
 
-func (c *Catalog) get(k key) (entry, bool) {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	e, ok := c.entries[k]
-	if !ok && c.Parent != nil {
-		return c.Parent.get(k)
+func (c *Catalog) get(k key) (*entry, bool) {
+	e, ok := c.entries.Get(k)
+	if !ok && c.parent != nil {
+		return c.parent.get(k)
 	}
 	return e, ok
 }
 
 // put keeps any earlier answer, whose stamp must be there to show a change.
-func (c *Catalog) put(found map[key]entry) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.entries == nil {
-		c.entries = map[key]entry{}
-	}
-	for k, e := range found {
-		if _, known := c.entries[k]; !known {
-			c.entries[k] = e
-		}
+func (c *Catalog) put(e *entry) {
+	if _, evicted := c.entries.ContainsOrAdd(e.key, e); evicted {
+		c.forgot.Store(true)
 	}
 }
 
 // Adopt adds all that another catalog has learnt.
-func (c *Catalog) Adopt(other *Catalog) { c.put(other.snapshot()) }
-
-// Lasting returns the catalog without what it knows of a session's temporary objects.
-func (c *Catalog) Lasting() *Catalog {
-	entries := c.snapshot()
-	temporary := func(schema string) bool { return strings.HasPrefix(schema, "pg_temp") }
-	maps.DeleteFunc(entries, func(k key, e entry) bool {
-		return temporary(k.schema) || len(e.objects) > 0 && temporary(e.objects[0].Schema)
-	})
-	return &Catalog{entries: entries}
-}
-
-func (c *Catalog) snapshot() map[key]entry {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	return maps.Clone(c.entries)
-}
-
-// Changed reports whether anything that has been learnt is no longer so. It takes one round trip.
-func (c *Catalog) Changed(ctx context.Context, pg *pgconn.PgConn) (bool, error) {
-	known, sum := c.snapshot(), int64(0)
-	for _, e := range known {
-		sum += e.stamp
+func (c *Catalog) Adopt(other *Catalog) {
+	for _, e := range other.entries.Values() {
+		c.put(e)
 	}
-	err := ask(ctx, pg, slices.Collect(maps.Keys(known)), stampQuery, func(_ []key, row [][]byte) error {
-		stamp, err := strconv.ParseInt(string(row[0]), 10, 64)
-		sum -= stamp
-		return err
-	})
-	return sum != 0, err
 }
+
+// Lasting returns the catalog without its parent, and without what it knows of a session's temporary objects.
+func (c *Catalog) Lasting() *Catalog {
+	lasting := New(nil)
+	for _, e := range c.entries.Values() {
+		if !isTemporary(e.key.schema) && !e.temporary() {
+			lasting.put(e)
+		}
+	}
+	return lasting
+}
+
+func isTemporary(schema string) bool { return strings.HasPrefix(schema, "pg_temp") }
+
+func (e *entry) temporary() bool { return len(e.objects) > 0 && isTemporary(e.objects[0].Schema) }
 
 // learn fetches the entries for some keys, in one round trip.
-func (c *Catalog) learn(ctx context.Context, pg *pgconn.PgConn, keys []key) error {
-	found := map[key]entry{}
-	for i, k := range keys {
-		k.schema = strings.Clone(k.schema)
-		k.name = strings.Clone(k.name) // they may be parts of a huge statement
-		keys[i] = k
-		found[k] = entry{}
+func (c *Catalog) learn(ask Asker, keys map[key]bool) error {
+	var found []*entry
+	for k := range keys {
+		k.schema = strings.Clone(k.schema) // they may be parts of a huge statement
+		k.name = strings.Clone(k.name)
+		found = append(found, &entry{key: k})
 	}
-	err := ask(ctx, pg, keys, objectQuery, func(asked []key, row [][]byte) error {
-		var position int
-		var stamp int64
-		o := new(object)
-		if err := errors.Join(json.Unmarshal(row[0], &position), json.Unmarshal(row[1], &stamp), json.Unmarshal(row[2], o)); err != nil {
+	err := askAbout(ask, found, objectQuery, func(e *entry, row [][]byte) error {
+		var d description
+		if err := json.Unmarshal(row[2], &d); err != nil {
 			return err
 		}
-		o.digest()
-		k := asked[position-1]
-		found[k] = entry{append(found[k].objects, o), found[k].stamp + stamp}
+		e.objects = append(e.objects, d.digest())
+		e.stamp += hash(row[1])
 		return nil
 	})
-	if err == nil {
-		c.put(found)
+	if err != nil {
+		return err
 	}
-	return err
+	for _, e := range found {
+		c.put(e)
+	}
+	return nil
 }
 
-// digest replaces the object's long texts by what matters of them.
-func (o *object) digest() {
-	o.tree = readTrees(o.Trees)
-	o.policies = readTrees(o.Policies)
-	o.fallbacks = readTrees(o.Defaults)
-	switch {
-	case o.Language == "sql":
-		o.body = classify.Body(o.Source)
-	case o.Language == "plpgsql" && o.Volatility != "v":
-		o.body = classify.StableBody(o.Source)
-	}
-	o.body.Schema = o.body.Schema || mentionsDDL.MatchString(o.Source)
-	o.Trees = nil
-	o.Policies = nil
-	o.Defaults = nil
-	o.Source = ""
-}
+var seed = maphash.MakeSeed() //nolint:gochecknoglobals // it never changes
 
-var mentionsDDL = regexp.MustCompile(`(?i)\b(create|alter|drop)\s`)
+func hash(stamp []byte) uint64 { return maphash.Bytes(seed, stamp) }
 
-// ask sends one query for each kind among the keys, all together.
-func ask(ctx context.Context, pg *pgconn.PgConn, keys []key, query func(kind) string, each func([]key, [][]byte) error) error {
-	var byKind [kinds][]key
-	for _, k := range keys {
-		byKind[k.kind] = append(byKind[k.kind], k)
+// askAbout sends one query for each kind among the entries' keys, all together. It passes each row to each, with the entry that the
+// row's first column stands for.
+func askAbout(ask Asker, entries []*entry, query func(kind) string, each func(*entry, [][]byte) error) error {
+	var byKind [kinds][]*entry
+	for _, e := range entries {
+		byKind[e.key.kind] = append(byKind[e.key.kind], e)
 	}
-	var batch pgconn.Batch
-	var sent [][]key
-	// Compiling these queries would take far longer than running them. The setting is put back for the user's transaction.
-	batch.ExecParams("SELECT pg_catalog.set_config('dblease.jit', pg_catalog.current_setting('jit'), true), "+
-		"pg_catalog.set_config('jit', 'off', true)", nil, nil, nil, nil)
-	for kind, keys := range byKind {
-		if len(keys) > 0 {
-			batch.ExecParams(query(keys[0].kind), arrays(keys), nil, nil, nil)
-			sent = append(sent, byKind[kind])
+	var queries []link.Step
+	var asked [][]*entry
+	for _, group := range byKind {
+		if len(group) > 0 {
+			queries = append(queries, link.Step{SQL: query(group[0].key.kind), Params: arrays(group)})
+			asked = append(asked, group)
 		}
 	}
-	if len(sent) == 0 {
-		return nil
+	results, err := ask(queries)
+	if err != nil {
+		return err
 	}
-	batch.ExecParams("SELECT pg_catalog.set_config('jit', pg_catalog.current_setting('dblease.jit'), true)", nil, nil, nil, nil)
-	results, err := pg.ExecBatch(ctx, &batch).ReadAll()
-	for i := 0; err == nil && i < len(sent); i++ {
-		for _, row := range results[i+1].Rows {
-			err = cmp.Or(err, each(sent[i], row))
+	for i, result := range results {
+		for _, row := range result.Rows {
+			position, err := strconv.Atoi(string(row[0]))
+			if err == nil {
+				err = each(asked[i][position-1], row)
+			}
+			if err != nil {
+				return err
+			}
 		}
 	}
-	return err
+	return nil
 }
 
-// arrays lays keys out as three parameters: their schemas, names and OIDs.
-func arrays(keys []key) [][]byte {
+// arrays lays the entries' keys out as three parameters: their schemas, names and OIDs.
+func arrays(entries []*entry) [][]byte {
 	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`)
 	params := make([][]byte, 3)
-	for _, k := range keys {
-		for i, text := range []string{k.schema, k.name, strconv.FormatUint(uint64(k.oid), 10)} {
-			params[i] = append(append(append(params[i], `,"`...), escape.Replace(text)...), '"')
+	for _, e := range entries {
+		for i, text := range []string{e.key.schema, e.key.name, strconv.FormatUint(uint64(e.key.oid), 10)} {
+			params[i] = append(params[i], `,"`+escape.Replace(text)+`"`...)
 		}
 	}
 	for i := range params {

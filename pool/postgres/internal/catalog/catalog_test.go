@@ -2,9 +2,12 @@ package catalog
 
 import (
 	"context"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
@@ -12,45 +15,63 @@ import (
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres/internal/link"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// database is a connection to a new database, and what a catalog has learnt of it.
-type database struct {
+// fixture is a connection to a new database, and what a catalog has learnt of it.
+type fixture struct {
 	*Catalog
 	t    *testing.T
 	conn *pgx.Conn
+
+	trips int // that the catalog has made
 }
 
-func open(t *testing.T, schema string) *database {
+func open(t *testing.T, schema string) *fixture {
 	t.Parallel()
 	conn, err := pgx.Connect(t.Context(), testdb.Postgres.URL(t))
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, conn.Close(context.Background())) })
-	d := &database{new(Catalog), t, conn}
+	d := &fixture{Catalog: New(nil), t: t, conn: conn}
 	d.exec(schema)
 	return d
 }
 
-func (d *database) exec(script string) {
+func (d *fixture) exec(script string) {
 	_, err := d.conn.Exec(d.t.Context(), script)
 	require.NoError(d.t, err)
 }
 
 func caseOf(query string, path ...string) Case {
-	return Case{Uses: classify.Text(sqltext.Postgres, query).Uses, Path: append(append([]string{"pg_catalog"}, path...), "public")}
+	path = append(path, "public")
+	return Case{
+		Uses: classify.Text(sqltext.Postgres, query).Uses,
+		Path: Path{Schemas: append([]string{"pg_catalog"}, path...), Role: "postgres", Setting: strings.Join(path, ",")},
+	}
 }
 
-func (d *database) judge(query string, path ...string) Finding {
-	found, complete, err := d.Judge(d.t.Context(), d.conn.PgConn(), caseOf(query, path...))
-	require.NoError(d.t, err)
+func (d *fixture) ask(queries []link.Step) ([]*pgconn.Result, error) {
+	d.trips++
+	return link.Of(d.conn.PgConn()).Ask(d.t.Context(), link.Question{Queries: queries, Limit: time.Minute})
+}
+
+func (d *fixture) changed() bool {
+	check := d.Check()
+	require.NoError(d.t, check.Finish(d.ask))
+	return check.Changed
+}
+
+func (d *fixture) judge(query string, path ...string) Finding {
+	require.NoError(d.t, d.Learn(d.ask, caseOf(query, path...)))
+	found, complete := d.Judge(caseOf(query, path...))
 	require.True(d.t, complete)
 	return found
 }
 
 // names returns the tables of a set in order, with * for all of them.
-func (d *database) names(tables pool.Tables) (names string) {
+func (d *fixture) names(tables pool.Tables) (names string) {
 	const query = `SELECT CASE WHEN 0 = ANY ($1::oid[]) THEN '*' ELSE
 		(SELECT coalesce(string_agg(t::regclass::text, ' ' ORDER BY t::regclass::text), '') FROM unnest($1) t) END`
 	oids := []uint32{}
@@ -71,7 +92,7 @@ func TestTablesAreFollowedThroughTheSchema(t *testing.T) {
 	for query, want := range map[string][2]string{ // what it reads, and what it writes
 		"TABLE v": {"a v", ""}, "TABLE whole": {"part whole", ""}, "TABLE guarded": {"b guarded", ""}, "SELECT counts()": {"b", ""},
 		"INSERT INTO a VALUES (1)": {"", "a"}, "DELETE FROM a": {"", "a b"},
-		"UPDATE hooked SET id = 1": {"", "*"}, "DELETE FROM nowhere": {"", "*"},
+		"UPDATE hooked SET id = 1": {"", "hooked"}, "TABLE nowhere": {"*", ""},
 	} {
 		found := d.judge(query)
 		require.Equal(t, want, [2]string{d.names(found.Reads), d.names(found.Writes)}, query)
@@ -107,47 +128,21 @@ func TestFunctionsAreJudgedByWhatCanBeRead(t *testing.T) {
 	}
 }
 
-func TestOnlyAChangeToWhatWasLearntIsNoticed(t *testing.T) {
-	d := open(t, "CREATE TABLE t (id int); CREATE TABLE unused (); CREATE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT 1'")
-	const query = "SELECT f() FROM t, later"
-	for _, c := range []struct {
-		script  string
-		noticed bool
-	}{
-		{"INSERT INTO t VALUES (1); ANALYZE t; ALTER TABLE unused ADD COLUMN n int", false},
-		{"ALTER TABLE t ADD COLUMN n int", true},
-		{"ALTER TABLE t ALTER n SET DEFAULT 1", true},
-		{"ALTER TABLE t ENABLE ROW LEVEL SECURITY", true},
-		{"CREATE OR REPLACE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT 2'", true},
-		{"CREATE TABLE later ()", true},
-		{"DROP TABLE later", true},
-		{"CREATE SCHEMA fresh", true},
-	} {
-		d.Catalog = new(Catalog)
-		d.judge(query)
-		d.exec(c.script)
-		changed, err := d.Changed(t.Context(), d.conn.PgConn())
-		require.NoError(t, err)
-		require.Equal(t, c.noticed, changed, c.script)
-	}
-}
-
 func TestWhatIsKnownNeedsNoConnection(t *testing.T) {
 	d := open(t, `CREATE TABLE "odd ""name"" \" (); CREATE TEMP TABLE scratch ()`)
 	const query = `TABLE "odd ""name"" \"`
 	knows := func(c *Catalog, query string) bool {
-		_, complete, err := c.Judge(t.Context(), nil, caseOf(query))
-		require.NoError(t, err)
+		_, complete := c.Judge(caseOf(query))
 		return complete
 	}
 	require.False(t, knows(d.Catalog, query))
 	require.Len(t, d.judge(query).Reads, 1)
-	require.True(t, knows(&Catalog{Parent: d.Catalog}, query))
+	require.True(t, knows(New(d.Catalog), query))
 
 	var temporary string
 	require.NoError(t, d.conn.QueryRow(t.Context(), "SELECT pg_my_temp_schema()::regnamespace::text").Scan(&temporary))
 	require.True(t, d.judge("TABLE "+temporary+".scratch").Temporary)
-	shared := new(Catalog)
+	shared := New(nil)
 	shared.Adopt(d.Lasting())
 	require.True(t, knows(shared, query))
 	require.False(t, knows(shared, "TABLE "+temporary+".scratch"))

@@ -2,15 +2,10 @@ package catalog
 
 import (
 	"cmp"
-	"context"
-	"maps"
 	"slices"
-	"strings"
-
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/dblease/dblease/internal/classify"
-	"github.com/dblease/dblease/internal/schema"
+	"github.com/dblease/dblease/internal/native"
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 )
@@ -19,11 +14,14 @@ import (
 type Finding struct {
 	Class         pool.Class
 	Reads, Writes pool.Tables
-	Suspect       string // the first function that is in doubt, or that sets state
-	Temporary     bool   // it reaches one of the session's temporary objects
-	OfServer      bool   // a standby would answer it differently, or not at all
-	MayAlter      bool   // some function that it calls mentions DDL
-	Own           bool   // it calls something other than PostgreSQL's own functions, or something unknown
+	Suspect       string         // the first function that is in doubt, or that sets state
+	Doubts        []native.Doubt // the first reason in the statement's own functions, and in each of its triggers
+	Temporary     bool           // it reaches one of the session's temporary objects
+	OfServer      bool           // a standby would answer it differently, or not at all
+	MayAlter      bool           // some function that it calls may change the schema
+	Own           bool           // it calls something other than PostgreSQL's own functions, or something unknown
+	Unresolved    bool           // it names a relation or function that does not exist, and so should fail
+	Defers        bool           // it fires a trigger that may run at the commit, under the search path of that moment
 
 	Sets          classify.Settings // that its functions change
 	MaySetState   bool              // through a trigger, a rule, a default or a constraint, which Class leaves out
@@ -37,359 +35,222 @@ type Finding struct {
 // Case is a statement to be judged.
 type Case struct {
 	Uses     []classify.Use
-	Path     []string       // the schemas in which the session looks names up, in order
+	Path     Path
 	ReadOnly []sqltext.Name // functions that the user vouches for
 }
 
-// Judge follows the statement's names to all that they reach. It fetches what it lacks through pg. If pg is nil, it
-// reports false instead.
-func (c *Catalog) Judge(ctx context.Context, pg *pgconn.PgConn, s Case) (Finding, bool, error) {
+// Judge follows the statement's names to all that they reach. It reports false if something on the way has not been learnt.
+func (c *Catalog) Judge(s Case) (Finding, bool) {
+	missing := map[key]bool{}
+	found := c.walk(s, missing)
+	return found, len(missing) == 0
+}
+
+// Learn fetches all that is needed to judge the statements. Each level of views, calls and triggers takes a round trip.
+func (c *Catalog) Learn(ask Asker, cases ...Case) error {
 	for {
-		j := &judge{catalog: c, readOnly: s.ReadOnly, path: s.Path, seen: map[visit]bool{}, missing: map[key]bool{}}
-		for _, database := range j.find(key{kind: schemas}) {
-			j.CachesIDs = database.CachesIDs
+		missing := map[key]bool{}
+		for _, s := range cases {
+			c.walk(s, missing)
 		}
-		j.text(s.Uses, s.Path)
-		if len(j.missing) == 0 || pg == nil {
-			return j.Finding, len(j.missing) == 0, nil
+		if len(missing) == 0 {
+			return nil
 		}
-		if err := c.learn(ctx, pg, slices.Collect(maps.Keys(j.missing))); err != nil {
-			return Finding{}, false, err
+		if err := c.learn(ask, missing); err != nil {
+			return err
 		}
 	}
 }
 
-// judge is one walk over what is known.
+func (c *Catalog) walk(s Case, missing map[key]bool) Finding {
+	j := &judge{catalog: c, statement: s, seen: map[visit]bool{}, missing: missing}
+	j.scope = scope{role: s.Path.Role, setting: s.Path.Setting}
+	for _, o := range j.find(key{kind: database}) {
+		j.CachesIDs = o.Database.CachesIDs
+	}
+	if j.text(s.Uses) != "" {
+		j.Unresolved = true
+		j.Reads = pool.AllTables()
+	}
+	return j.Finding
+}
+
+// judge is one walk over what is known. It visits each object once in each scope, so it ends at a fixed point.
 type judge struct {
 	Finding
-	catalog  *Catalog
-	readOnly []sqltext.Name
-	path     []string // of the code that is running
-	seen     map[visit]bool
-	missing  map[key]bool
-	caller   string // the outermost function that is being looked into
-	vague    bool   // the path has schemas that only may be in it
-	aside    bool   // what is being looked into can add tables, but no class
+	catalog   *Catalog
+	statement Case
+	seen      map[visit]bool
+	missing   map[key]bool
 
-	folding       bool // the walk only finds out whether an IMMUTABLE function reads a setting
-	readsSettings bool
+	scope  scope
+	caller string // the outermost function that is being looked into
+}
+
+// scope is how the code that is being looked into runs.
+type scope struct {
+	role, setting string    // who runs it, and under what search_path
+	trigger       string    // the outermost trigger that it is a part of
+	tables        [2]string // the innermost trigger's names for the old rows and the new
+	// aside says that the statement does not call it, but sets it off. It then adds tables, but no class, since what a trigger
+	// or a default does is no reason to pin a connection or to refuse a write.
+	aside   bool
+	folding bool // it is a part of an IMMUTABLE function, whose result the server may keep in a plan
 }
 
 type visit struct {
-	oid   uint32
-	how   classify.Kind
-	aside bool
-	path  string
+	oid    uint32
+	how    classify.Kind
+	change classify.Change
+	scope  scope
 }
 
-// mostChildren is the most partitions of one table that are told apart.
-const mostChildren = 200
-
-func (j *judge) find(k key) []*object {
-	e, ok := j.catalog.get(k)
-	if !ok {
-		j.missing[k] = true
-	}
-	j.Temporary = j.Temporary || len(e.objects) > 0 && strings.HasPrefix(e.objects[0].Schema, "pg_temp")
-	return e.objects
-}
-
-// lookUp returns the objects that a name may stand for: for functions and operators those of every schema in the path,
-// and otherwise the first.
-func (j *judge) lookUp(k kind, name sqltext.Name, path []string) (found []*object) {
-	temporary := func(schema string) bool { return strings.HasPrefix(schema, "pg_temp") }
-	if name.Schema != "" && name.Schema != "pg_temp" {
-		path = []string{name.Schema}
-	}
-	for _, schema := range path {
-		// The session's own schema is searched for a function or an operator only if the name asks for it.
-		if own := temporary(schema); name.Schema == "pg_temp" && !own || name.Schema == "" && own && (k == functions || k == operators) {
-			continue
-		}
-		found = append(found, j.find(key{kind: k, schema: schema, name: name.Name})...)
-		if len(found) > 0 && (k == relations || k == types) && !j.vague {
-			break
-		}
-	}
-	return found
-}
-
-func (j *judge) first(oid uint32, how classify.Kind) bool {
-	v := visit{oid, how, j.aside, strings.Join(j.path, "\x00")}
+// first reports whether an object is visited in this way for the first time.
+func (j *judge) first(v visit) bool {
+	v.scope = j.scope
 	was := j.seen[v]
 	j.seen[v] = true
 	return !was
 }
 
-func (j *judge) add(class pool.Class, by string) {
+func (j *judge) restore(outer scope) { j.scope = outer }
+
+func (j *judge) find(k key) []*object {
+	e, ok := j.catalog.get(k)
+	if !ok {
+		j.missing[k] = true
+		return nil
+	}
+	j.Temporary = j.Temporary || e.temporary()
+	return e.objects
+}
+
+// add notes what some code does. If that is doubt, what names the code, and why says what it does.
+func (j *judge) add(class pool.Class, what, why string) {
 	if class.Has(pool.Doubt) {
 		j.Writes = pool.AllTables()
+		j.FoldsSettings = j.FoldsSettings || j.scope.folding
+	} else if class.Has(pool.State) {
+		why = "sets connection state"
 	}
-	if j.aside {
+	if class.Has(pool.Doubt | pool.State) {
+		j.explain(native.Doubt{Trigger: j.scope.trigger, What: cmp.Or(what, j.caller), Why: why, OnlyState: !class.Has(pool.Doubt)})
+	}
+	if j.scope.aside {
 		j.MaySetState = j.MaySetState || class.Has(pool.Doubt|pool.State)
 		return
 	}
 	j.Class |= class
 	if class.Has(pool.Doubt|pool.State) && j.Suspect == "" {
-		j.Suspect = cmp.Or(by, j.caller)
+		j.Suspect = cmp.Or(what, j.caller)
+	}
+}
+
+func (j *judge) explain(d native.Doubt) {
+	at := slices.IndexFunc(j.Doubts, func(known native.Doubt) bool { return known.Trigger == d.Trigger })
+	if at < 0 {
+		j.Doubts = append(j.Doubts, d)
+	} else if j.Doubts[at].OnlyState && !d.OnlyState {
+		j.Doubts[at] = d
 	}
 }
 
 // writesAnything notes a write that may run code which is not looked into.
-func (j *judge) writesAnything() {
-	j.Writes = pool.AllTables()
-	j.MaySetState = true
+func (j *judge) writesAnything(what, why string) {
+	defer j.restore(j.scope)
+	j.scope.aside = true
+	j.add(pool.Doubt, what, why)
 }
 
-// text judges the names in a statement, or in the source of a function.
-func (j *judge) text(uses []classify.Use, path []string) {
-	var named []*object
+// text judges the names in a statement, or in the source of a function. It returns one that must exist and does not, or "".
+func (j *judge) text(uses []classify.Use) (unresolved string) {
+	if len(uses) == 0 {
+		return ""
+	}
+	path := j.path()
+	var named []*relation
 	for _, u := range uses {
-		if u.Kind > classify.Insertion {
+		if u.Kind > classify.Target {
 			continue
 		}
 		found := j.lookUp(relations, u.Name, path)
-		named = append(named, found...)
-		if len(found) == 0 && u.Kind != classify.Relation {
-			j.writesAnything()
-		}
 		for _, o := range found {
-			j.relation(o, u.Kind)
+			named = append(named, o.Relation)
+			j.use(o, u)
+		}
+		transition := u.Name.Schema == "" && slices.Contains(j.scope.tables[:], u.Name.Name)
+		if len(found) == 0 && u.Sure && !transition {
+			unresolved = cmp.Or(unresolved, u.Name.Name)
 		}
 	}
 	for _, u := range uses {
 		switch u.Kind {
 		case classify.Function:
-			j.call(u, path)
-		case classify.Attribute:
-			for _, f := range j.lookUp(functions, u.Name, path) {
-				if !f.Builtin && f.takes(1) && mayTakeRow(f, named) {
-					j.function(f, 1)
-				}
+			if !j.call(u, path) && u.Sure {
+				unresolved = cmp.Or(unresolved, u.Name.Name+"()")
 			}
+		case classify.Attribute:
+			j.attribute(u.Name, path, named)
 		case classify.TimeSource:
 			if mayBeText(u.Name.Name, named) {
-				j.add(pool.Volatile, "")
+				j.add(pool.Volatile, "", "")
 			}
 		case classify.Type:
 			j.each(j.lookUp(types, u.Name, path))
 		case classify.Operator:
 			j.each(j.lookUp(operators, u.Name, path))
+		case classify.Template:
+			for _, o := range j.lookUp(relations, u.Name, path) {
+				j.tree(o.Relation.Domains)
+			}
 		}
 	}
-}
-
-// mayTakeRow reports whether x.f could be a call of f, and not a column of one of the statement's relations.
-func mayTakeRow(f *object, named []*object) bool {
-	hasColumn := func(r *object) bool { return slices.Contains(r.Columns, f.Name) }
-	return !slices.ContainsFunc(named, hasColumn) ||
-		slices.ContainsFunc(named, func(r *object) bool { return !hasColumn(r) && (f.Generic || f.FirstArg == r.RowType) })
+	return unresolved
 }
 
 // mayBeText reports whether a name could be anything but a column of times or numbers in the statement's relations.
-func mayBeText(column string, named []*object) bool {
-	textual := func(r *object) bool {
-		return slices.Contains(r.Columns, column) && !slices.Contains(r.Quantities, column)
-	}
-	return slices.ContainsFunc(named, textual) ||
-		!slices.ContainsFunc(named, func(r *object) bool { return slices.Contains(r.Quantities, column) })
-}
-
-func (f *object) takes(args int) bool {
-	return args == classify.AnyCount || args >= f.Args-f.Optional && (args <= f.Args || f.Variadic)
-}
-
-// call judges by the worst of the overloads that could be meant.
-func (j *judge) call(u classify.Use, path []string) {
-	found := j.lookUp(functions, u.Name, path)
-	if len(found) == 0 { // it is syntax, or a cast, or the statement will fail
-		j.Own = j.Own || u.Name.Schema != "" || u.Args == 0
-		j.each(j.lookUp(types, u.Name, path))
-	}
-	anyFits := slices.ContainsFunc(found, func(f *object) bool { return f.takes(u.Args) })
-	var earlier []*object
-	for _, f := range found {
-		// A function hides one with the same arguments in a later schema.
-		hidden := !j.vague && slices.ContainsFunc(earlier, func(e *object) bool { return e.Signature == f.Signature })
-		earlier = append(earlier, f)
-		if !hidden && (f.takes(u.Args) || !anyFits) {
-			j.function(f, u.Args)
+func mayBeText(column string, named []*relation) bool {
+	quantity := false
+	for _, r := range named {
+		if r.hasQuantity(column) {
+			quantity = true
+		} else if r.hasColumn(column) {
+			return true
 		}
 	}
+	return !quantity
 }
 
 // each judges what types or operators run.
 func (j *judge) each(objects []*object) {
 	for _, o := range objects {
-		if j.first(o.OID, classify.Type) {
-			j.tree(o.tree)
-			j.tree(tree{calls: o.Calls})
+		if j.first(visit{oid: o.OID, how: classify.Type}) {
+			j.tree(o.Runs)
+			j.calls(o.Calls)
 		}
 	}
 }
 
-func (j *judge) tree(t tree) {
-	j.add(t.class, "")
+func (j *judge) tree(t *tree) {
+	if t == nil {
+		return
+	}
+	j.add(t.class, "", "")
 	j.OfServer = j.OfServer || t.ofServer
 	j.Sets |= t.sets
-	j.readsSettings = j.readsSettings || t.readsSettings
-	for _, oid := range t.calls {
-		for _, f := range j.find(key{kind: functions, oid: oid}) {
-			j.function(f, classify.AnyCount)
-		}
-	}
+	j.FoldsSettings = j.FoldsSettings || t.readsSettings && j.scope.folding
+	j.calls(t.calls)
 	for _, oid := range t.types {
 		for _, o := range j.find(key{kind: types, oid: oid}) {
-			if j.first(oid, classify.Attribute) { // a visit of another kind than in each
-				j.tree(o.tree) // a tree shows its casts itself
+			if j.first(visit{oid: oid, how: classify.Attribute}) { // a visit of another kind than in each
+				j.tree(o.Runs) // a tree shows its casts itself
 			}
 		}
 	}
-	j.relations(t.reads, classify.Relation)
-	if t.writes {
-		j.add(pool.Write, "")
-		j.relations(t.reads, classify.Target)
+	for _, o := range j.relations(t.reads...) {
+		j.read(o)
 	}
-}
-
-func (j *judge) function(f *object, args int) {
-	if args < f.Args && f.Optional > 0 && j.first(f.OID, classify.Attribute) {
-		j.tree(f.fallbacks)
+	for _, o := range j.relations(t.targets...) {
+		j.write(o, classify.Change{Events: t.events, Columns: classify.AnyColumn})
 	}
-	if !j.first(f.OID, classify.Function) {
-		return
-	}
-	name := f.Schema + "." + f.Name
-	j.Own = j.Own || !f.Builtin
-	j.MayAlter = j.MayAlter || f.body.Schema
-	j.KeepsPlans = j.KeepsPlans || f.Language == "plpgsql"
-	j.AsksLastWrite = j.AsksLastWrite || f.Builtin && (f.Name == "lastval" || f.Name == "currval")
-	compiled := f.Builtin || f.Language == "c" || f.Language == "internal"
-	if f.Volatility == "i" && !compiled && !j.folding && !j.FoldsSettings {
-		j.lookForSettings(f)
-	}
-	if j.caller == "" {
-		j.caller = name
-		defer func() { j.caller = "" }()
-	}
-	switch {
-	case slices.ContainsFunc(j.readOnly, func(n sqltext.Name) bool { return n.Name == f.Name && (n.Schema == "" || n.Schema == f.Schema) }):
-		j.add(pool.Volatile, name)
-		j.Reads = pool.AllTables()
-		return
-	case f.Builtin && f.Name == "set_config":
-		j.add(pool.State, "")
-	case compiled:
-		class := classify.CompiledFunction(f.Name, f.Volatility, f.Builtin, f.Converts)
-		j.add(class, name)
-		j.OfServer = j.OfServer || class != 0 && (f.Builtin || strings.HasPrefix(f.Name, "pg_")) && !classify.SameAnywhere(f.Name)
-	case f.Language == "sql", f.Language == "plpgsql" && (f.Volatility == "s" || f.Volatility == "i" && j.folding):
-		j.source(f, name)
-	case f.Volatility != "i", j.folding:
-		j.add(pool.Doubt, name)
-	}
-	j.tree(tree{calls: f.Calls})
-}
-
-// lookForSettings looks into an IMMUTABLE function, which is otherwise taken at its word. The server may call one when it plans
-// a statement, and keep the result in the plan.
-func (j *judge) lookForSettings(f *object) {
-	inner := &judge{catalog: j.catalog, path: j.path, vague: j.vague, seen: map[visit]bool{}, missing: j.missing, folding: true}
-	inner.function(f, f.Args)
-	j.FoldsSettings = inner.readsSettings || inner.Class.Has(pool.Doubt)
-	j.KeepsPlans = j.KeepsPlans || inner.KeepsPlans
-}
-
-// source judges a function by its body.
-func (j *judge) source(f *object, name string) {
-	if outer, vague := j.path, j.vague; f.Path != nil {
-		j.path = parsePath(*f.Path, outer)
-		j.vague = strings.Contains(*f.Path, "$user")
-		defer func() {
-			j.path = outer
-			j.vague = vague
-		}()
-	}
-	class := f.body.Class
-	if f.body.Opaque || f.body.SetsPath || f.body.Replans {
-		class |= pool.Doubt
-	}
-	j.add(class, name)
-	j.OfServer = j.OfServer || f.body.OfServer
-	j.Sets |= f.body.Sets
-	j.Perishable = j.Perishable || f.body.Perishable
-	j.AsksLastWrite = j.AsksLastWrite || f.body.AsksLastWrite
-	j.readsSettings = j.readsSettings || f.body.ReadsSettings
-	j.text(f.body.Uses, j.path)
-	j.tree(f.tree)
-}
-
-// parsePath reads a function's own search_path. The session's schemas stand in for "$user".
-func parsePath(setting string, session []string) (path []string) {
-	for t := range sqltext.Postgres.Tokens(setting) {
-		schemas := []string{sqltext.Postgres.Spell(t)}
-		if schemas[0] == "$user" {
-			schemas = session
-		}
-		for _, schema := range schemas {
-			if t.IsName() && schema != "" && !slices.Contains(path, schema) {
-				path = append(path, schema)
-			}
-		}
-	}
-	if !slices.Contains(path, "pg_catalog") {
-		path = slices.Insert(path, 0, "pg_catalog")
-	}
-	return path
-}
-
-func (j *judge) relations(oids []uint32, how classify.Kind) {
-	for _, oid := range oids {
-		for _, o := range j.find(key{kind: relations, oid: oid}) {
-			j.relation(o, how)
-		}
-	}
-}
-
-func (j *judge) relation(o *object, how classify.Kind) {
-	const view, sequence, foreign = "v", "S", "f"
-	if !j.first(o.OID, how) {
-		return
-	}
-	set := &j.Reads
-	if how != classify.Relation {
-		set = &j.Writes
-	}
-	*set = schema.Union(*set, pool.Table(o.OID))
-	if len(o.Children) > mostChildren {
-		*set = pool.AllTables()
-	} else {
-		j.relations(o.Children, how)
-	}
-	j.tree(o.tree)
-	if o.Builtin || o.Kind == sequence || o.Kind == foreign {
-		j.add(pool.Volatile, "") // it changes with no write that we could see
-		j.OfServer = true
-	}
-	j.OfServer = j.OfServer || o.Unlogged
-	if how == classify.Relation {
-		return
-	}
-	j.tree(o.policies)
-	switch {
-	case o.Builtin:
-		j.add(pool.Doubt, "")
-	case o.Hooked, o.Kind == foreign, len(o.Children) > mostChildren:
-		j.writesAnything()
-	case o.Kind == view:
-		j.relations(o.tree.reads, how)
-	}
-	// Defaults, constraints and cascades count as triggers do: what they do is no reason to pin or refuse.
-	aside := j.aside
-	j.aside = true
-	j.tree(o.fallbacks)
-	if how == classify.Target {
-		j.relations(o.Cascades, how)
-	}
-	j.aside = aside
 }

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"encoding/json"
 	"regexp"
 	"slices"
 	"strconv"
@@ -15,10 +16,19 @@ import (
 type tree struct {
 	class               pool.Class
 	calls, reads, types []uint32
+	targets             []uint32          // the relations that it writes, if it is a rule or the body of a function
+	events              classify.Events   // what it may do to any of those
 	ofServer            bool              // it reads one of the server's own settings
 	readsSettings       bool              // it reads any setting
 	sets                classify.Settings // that it changes until the transaction ends
-	writes              bool              // it is the body of a function, and may write to any of the relations
+}
+
+// UnmarshalJSON reads a list of stored expressions.
+func (t *tree) UnmarshalJSON(data []byte) error {
+	var texts []string
+	err := json.Unmarshal(data, &texts)
+	*t = readTrees(texts)
+	return err
 }
 
 // The OIDs of built-in functions never change.
@@ -30,10 +40,12 @@ const (
 var (
 	treeField = regexp.MustCompile(`:(funcid|opfuncid|aggfnoid|winfnoid|relid|resulttype|commandType) (\d+)|` +
 		`\{SQLVALUEFUNCTION :op [0-8] |\{TABLESAMPLECLAUSE|\{ROWMARKCLAUSE|\{NEXTVALUEEXPR`)
-	dottedText = regexp.MustCompile(`^\{CONST .*\[[-\d ]* 46 `)
-	clockText  = regexp.MustCompile(` (110 111 119|116 111 100 97 121|116 111 109 111 114|121 101 115 116 101) `) // as bytes
-	textToTime = regexp.MustCompile(`:resulttype (1082|1083|1114|1184|1266) :resultcollid \d+ :coerceformat`)
-	constTrue  = regexp.MustCompile(`^\{CONST .*:constvalue 1 \[ 1 `)
+	// lockedForWriting matches what follows the OID of a relation that is the target of a write.
+	lockedForWriting = regexp.MustCompile(`^( :\w+ \w+){0,2} :rellockmode 3 `)
+	dottedText       = regexp.MustCompile(`^\{CONST .*\[[-\d ]* 46 `)
+	clockText        = regexp.MustCompile(` (110 111 119|116 111 100 97 121|116 111 109 111 114|121 101 115 116 101) `) // as bytes
+	textToTime       = regexp.MustCompile(`:resulttype (1082|1083|1114|1184|1266) :resultcollid \d+ :coerceformat`)
+	constTrue        = regexp.MustCompile(`^\{CONST .*:constvalue 1 \[ 1 `)
 )
 
 func readTrees(texts []string) (t tree) {
@@ -57,12 +69,14 @@ func readTrees(texts []string) (t tree) {
 
 // add takes one numbered field. rest is the text after it.
 func (t *tree) add(field string, number uint32, rest string) {
-	const selectCommand, firstUserOID = 1, 16384
+	const firstUserOID = 16384
 	list := &t.calls
 	switch {
 	case field == "commandType":
-		t.writes = t.writes || number != selectCommand
+		t.command(number, rest)
 		return
+	case field == "relid" && lockedForWriting.MatchString(rest):
+		list = &t.targets
 	case field == "relid":
 		list = &t.reads
 	case field == "resulttype" && number < firstUserOID:
@@ -89,6 +103,27 @@ func (t *tree) add(field string, number uint32, rest string) {
 	if number != 0 && !slices.Contains(*list, number) {
 		*list = append(*list, number)
 	}
+}
+
+// command takes the kind of a statement. rest is the text after it.
+func (t *tree) command(number uint32, rest string) {
+	const selects, updates, inserts, deletes = 1, 2, 3, 4
+	switch number {
+	case selects:
+		return
+	case updates:
+		t.events |= classify.Update
+	case deletes:
+		t.events |= classify.Delete
+	case inserts:
+		t.events |= classify.Insert
+		if strings.Contains(rest, "{ONCONFLICTEXPR") {
+			t.events |= classify.Update
+		}
+	default: // a MERGE, or a command with no target
+		t.events |= classify.Insert | classify.Update | classify.Delete
+	}
+	t.class |= pool.Write
 }
 
 // arguments returns the nodes in the first list of arguments in text.

@@ -25,7 +25,7 @@ func TestTreesShowWhatAnExpressionDoes(t *testing.T) {
 		"SELECT set_config('a.b', lower(')} {('), true)":         pool.Locks,
 		"SELECT set_config('a.b', (true OR false)::text, false)": pool.State,
 	} {
-		d.Catalog = new(Catalog)
+		d.Catalog = New(nil)
 		d.exec("DROP VIEW IF EXISTS v; CREATE VIEW v AS " + query)
 		require.Equal(t, want, d.judge("TABLE v").Class, query)
 	}

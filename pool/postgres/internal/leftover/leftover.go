@@ -142,7 +142,7 @@ func (t *Tracker) discard(statement string) {
 func (t *Tracker) hideEarlierIDs(s *view.Statement, possible bool) error {
 	asks := s.AsksLastWrite || s.Found.AsksLastWrite
 	writes := s.Class.Has(pool.Write | pool.Doubt)
-	onlyChangesRows := s.CountsRows && s.Inserts.Name == ""
+	onlyChangesRows := s.CountsRows && s.Inserts.Name == "" && !s.Found.AsksLastWrite // a trigger that asks has its own insert
 	inserts := s.Class.Has(pool.Doubt) || writes && !onlyChangesRows
 	if asks {
 		t.policy.asksForIDs.Store(true)

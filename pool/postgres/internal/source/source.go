@@ -51,6 +51,9 @@ func (s *slot) expire() {
 // ownKey marks the contexts with which this package, and not a user of Share, takes a connection.
 type ownKey struct{}
 
+// unhookedKey marks the contexts of TakeUnhooked.
+type unhookedKey struct{}
+
 // New makes a pool with no connection. It adds hooks of its own to config.
 func New(ctx context.Context, config *pgxpool.Config) (_ *Source, err error) {
 	s := &Source{slots: make([]slot, config.MaxConns), keepFor: keepFor}
@@ -84,6 +87,7 @@ func (s *Source) addHooks(config *pgxpool.Config) {
 			return params.IdleDuration > time.Second && ctx.Value(ownKey{}) == nil // a holder checks before each statement instead
 		}
 	}
+	skipCheckoutHooks(config)
 	beforeConnect, afterConnect := config.BeforeConnect, config.AfterConnect
 	config.BeforeConnect = func(ctx context.Context, cc *pgx.ConnConfig) error {
 		if err := s.backoff.holdBack(); err != nil || beforeConnect == nil {
@@ -100,6 +104,31 @@ func (s *Source) addHooks(config *pgxpool.Config) {
 		s.backoff.succeed()
 		return nil
 	}
+}
+
+// skipCheckoutHooks keeps the user's hooks from TakeUnhooked, since they may expect the context of a request.
+func skipCheckoutHooks(config *pgxpool.Config) {
+	prepare, before := config.PrepareConn, config.BeforeAcquire //nolint:staticcheck // pgxpool still calls it
+	if !HasCheckoutHook(config) {
+		return
+	}
+	config.PrepareConn = func(ctx context.Context, conn *pgx.Conn) (bool, error) {
+		switch {
+		case ctx.Value(unhookedKey{}) != nil:
+			return true, nil
+		case prepare != nil:
+			return prepare(ctx, conn)
+		}
+		return before(ctx, conn), nil
+	}
+}
+
+// TakeUnhooked gets a slot's connection for the pool's own work.
+func (s *Source) TakeUnhooked(ctx context.Context, slot int, limit time.Duration) (*pgxpool.Conn, error) {
+	if conn := s.Kept(slot); conn != nil {
+		return conn, nil
+	}
+	return s.Take(context.WithValue(ctx, unhookedKey{}, true), slot, limit)
 }
 
 // Kept returns the connection that a slot has kept, or nil.

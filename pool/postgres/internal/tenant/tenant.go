@@ -21,8 +21,6 @@ import (
 
 var (
 	settingName = regexp.MustCompile(`^[a-z_\x{80}-\x{10ffff}][\w$\x{80}-\x{10ffff}]*(\.[a-z_\x{80}-\x{10ffff}][\w$\x{80}-\x{10ffff}]*)*$`)
-	// listItem matches the next name of a list such as search_path, as the server splits it.
-	listItem = regexp.MustCompile(`^\s*("(?:[^"]|"")*"|[^\s,"][^\s,]*)\s*(,|$)`)
 
 	// ErrOutlasts refuses a call that would go on without its tenant.
 	ErrOutlasts = errors.New("dblease: this call goes on after ending a transaction, and its tenant's settings would end " +
@@ -75,7 +73,7 @@ func setLocal(name, value string) (string, error) {
 	values := []string{value}
 	isList := name == "search_path" || name == "temp_tablespaces" || strings.HasSuffix(name, "_preload_libraries")
 	if isList && strings.TrimSpace(value) != "" {
-		values = splitList(value)
+		values = sqltext.SplitList(value)
 	}
 	if values == nil {
 		return "", errors.New("its value is not a list of names")
@@ -103,21 +101,4 @@ func checkName(name string) error {
 		return errors.New("it would undo the role; set role instead")
 	}
 	return nil
-}
-
-// splitList returns the names of a list, or nil if it is malformed.
-func splitList(list string) (names []string) {
-	for list != "" {
-		m := listItem.FindStringSubmatch(list)
-		if m == nil || m[2] == "," && len(m[0]) == len(list) {
-			return nil
-		}
-		item := sqltext.Token{Kind: sqltext.Word, Text: m[1]}
-		if m[1][0] == '"' {
-			item.Kind = sqltext.Quoted
-		}
-		names = append(names, sqltext.Postgres.Spell(item))
-		list = list[len(m[0]):]
-	}
-	return names
 }

@@ -2,10 +2,11 @@ package view
 
 import (
 	"context"
+	"slices"
 	"strings"
 
-	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/classify"
+	"github.com/dblease/dblease/internal/native"
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/pool/postgres/internal/catalog"
@@ -13,6 +14,7 @@ import (
 
 const (
 	keptVerdicts = 2048
+	keptPaths    = 16 << 10
 	keptLength   = 16 << 10 // a longer statement is judged anew each time
 )
 
@@ -31,6 +33,9 @@ type statementKey struct{ path, sql string }
 
 // OfBackend implements [pool.Opaque].
 func (*Statement) OfBackend() {}
+
+// Doubts implements [native.Doubtful].
+func (s *Statement) Doubts() []native.Doubt { return s.Found.Doubts }
 
 // AllSets returns the settings that the statement, or a function that it calls, may change.
 func (s *Statement) AllSets() classify.Settings { return s.Sets | s.Found.Sets }
@@ -55,8 +60,29 @@ func (v *View) Anything() *Statement {
 // Nothing returns the statement that stands for a text which is only to be described.
 func (v *View) Nothing() *Statement { return &Statement{version: v.schema.Current()} }
 
-// Judge finds out what a text would do on this connection now.
+// Judge finds out what a text would do on this connection now. KeepUp must come first. It fails only if the statement would too.
 func (v *View) Judge(ctx context.Context, sql string) (*Statement, error) {
+	s, err := v.judge(ctx, sql)
+	if err != nil || v.trusted || len(s.Uses) == 0 {
+		return s, err
+	}
+	unchecked := *s
+	unchecked.distrust(s.Class.Has(pool.Write) || s.Found.Own)
+	return &unchecked, nil
+}
+
+// distrust makes a statement take the safe way, because what the catalog says of it is missing or may be out of date. It is not
+// cached, no standby answers it, and no other tenant gets its plan. If it may run code of the user's, it also counts as a write
+// to every table, and the connection is reset.
+func (s *Statement) distrust(runsCode bool) {
+	s.Class |= pool.Volatile
+	s.Found.OfServer = true
+	s.Found.FoldsSettings = true
+	s.Opaque = s.Opaque || runsCode
+	s.Found.MaySetState = s.Found.MaySetState || runsCode
+}
+
+func (v *View) judge(ctx context.Context, sql string) (*Statement, error) {
 	current := v.schema.Current()
 	if path := v.knownPath(current); path != nil && !v.alone(path) {
 		s, ok := current.Known.statements.Get(statementKey{path.text, sql})
@@ -66,7 +92,7 @@ func (v *View) Judge(ctx context.Context, sql string) (*Statement, error) {
 	}
 	if v.pathInDoubt {
 		v.forgetPath()
-		return v.Judge(ctx, sql)
+		return v.judge(ctx, sql)
 	}
 	if len(sql) <= keptLength {
 		sql = strings.Clone(sql) // it may be a part of a huge string
@@ -97,15 +123,13 @@ func (v *View) complete(ctx context.Context, s *Statement) (shareable bool, err 
 	// A question takes a transaction's snapshot, so there it may only come before a statement that does so anyway.
 	mayAsk := l.Idle() || !l.Failed() && s.Queries
 	basis, err := v.consult(ctx, s, mayAsk)
-	// If the server will not tell, that is no reason to refuse the statement.
-	onlyRefused := dberrors.Code(err) != "" && ctx.Err() == nil && l.Idle() && !l.Pg.IsClosed()
-	if err != nil && !onlyRefused {
+	if err != nil {
 		return false, err
 	}
-	if basis != incomplete {
+	if basis > unanswered {
 		v.schema.cachesIDs.Store(s.Found.CachesIDs)
 	}
-	s.private = basis == incomplete || s.Found.Temporary
+	s.private = basis <= unanswered || s.Found.Temporary
 	v.addHidden(s, basis)
 	return basis == shared, nil
 }
@@ -118,9 +142,11 @@ func (v *View) addHidden(s *Statement, basis basis) {
 	}
 	redefines := s.Script && (s.Schema || s.Replans || s.SetsPath)
 	switch {
-	case basis == incomplete && v.link.Failed() && !s.Script:
+	case basis == unasked && v.link.Failed() && !s.Script:
 		hidden |= pool.Volatile // it will fail
-	case basis == incomplete, redefines && s.Found.Own:
+	case basis == unanswered && !slices.ContainsFunc(s.Uses, mayBeOwnFunction):
+		s.distrust(true)
+	case basis <= unanswered, redefines && s.Found.Own:
 		hidden |= pool.Doubt
 	case redefines:
 		s.Opaque = true
@@ -129,6 +155,10 @@ func (v *View) addHidden(s *Statement, basis basis) {
 	if hidden.Has(pool.Write) || s.Script && s.Found.Class.Has(pool.Doubt) {
 		s.Class &^= pool.NeedsLease
 	}
+}
+
+func mayBeOwnFunction(u classify.Use) bool {
+	return u.Kind == classify.Function && u.Sure && (u.Name.Schema != "" || !classify.Everyday(u.Name.Name))
 }
 
 // completeDDL finds out whether a statement changes only a temporary table, which is of no concern to other connections.

@@ -10,7 +10,7 @@ import (
 
 // searchPath is the schemas in which a connection looks names up.
 type searchPath struct {
-	schemas   []string
+	catalog.Path
 	text      string   // the same as one string, to compare
 	temporary bool     // one of them is the connection's own
 	version   *version // under which it was asked; nil if it is not known
@@ -24,6 +24,7 @@ type lookup struct {
 	pathSet       bool // the holder may have changed the search path, or made temporary objects
 	pathIsLocal   bool // that change may end with the transaction
 	pathInDoubt   bool // a function may have changed the path, so the next statement that relies on it must ask
+	deferred      bool // the open transaction has fired a trigger that may look its names up only at the commit
 	ranUnreadCode bool // a function, trigger or hook whose body is not known has run, and may have changed what names mean
 
 	// What a transaction learns may be of an old snapshot or of its own DDL, so it is kept apart until it is checked.
@@ -62,19 +63,21 @@ func (v *View) path() *searchPath {
 func (v *View) alone(path *searchPath) bool { return path.temporary || v.changes.Altered() }
 
 func (v *View) askPath(ctx context.Context, current *version) (*searchPath, error) {
-	var steps []link.Step
+	const query = "SELECT current_user, pg_catalog.current_setting('search_path'), pg_catalog.unnest(pg_catalog.current_schemas(true))"
+	question := link.Question{Queries: []link.Step{{SQL: query}}, Limit: longestQuestion}
 	if v.settings.Path != "" && v.link.Idle() {
-		steps = append(steps, v.settings.Alone)
+		question.Settings = v.settings.Local
 	}
-	steps = append(steps, link.Step{SQL: "SELECT pg_catalog.unnest(pg_catalog.current_schemas(true))"})
-	results, err := v.link.Pg.ExecBatch(ctx, link.NewBatch(steps)).ReadAll()
+	results, err := v.ask(ctx, question)
 	if err != nil {
 		return nil, err
 	}
+	rows := results[0].Rows // pg_catalog is always among them
 	path := v.path()
-	*path = searchPath{version: current}
-	for _, row := range results[len(steps)-1].Rows {
-		name := string(row[0])
+	*path = searchPath{version: current, Path: catalog.Path{Role: string(rows[0][0]), Setting: string(rows[0][1])}}
+	path.text = path.Role + "\x00" + path.Setting + "\x00"
+	for _, row := range rows {
+		name := string(row[2])
 		switch {
 		case !strings.HasPrefix(name, "pg_temp_"):
 			path.text += name + "\x00"
@@ -83,7 +86,7 @@ func (v *View) askPath(ctx context.Context, current *version) (*searchPath, erro
 		default:
 			continue // an earlier holder made it, and the reset has emptied it
 		}
-		path.schemas = append(path.schemas, name)
+		path.Schemas = append(path.Schemas, name)
 	}
 	if path == &v.tenantPath && !path.temporary {
 		current.Known.paths.Add(v.settings.Path, *path)

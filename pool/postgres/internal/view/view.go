@@ -25,6 +25,9 @@ type Options struct {
 	Pooled   bool           // a transaction pooler stands in front of the server
 	Hooked   bool           // a hook of the user's runs at each checkout, and may change the search path
 	SetsUp   bool           // the user's code runs on each new connection, and may make temporary objects
+
+	// Borrow runs fn on one of the pool's connections, outside any lease.
+	Borrow func(ctx context.Context, fn func(*link.Link) error) error
 }
 
 // Schema is what the connections of a pool have learnt. Goroutines may share it.
@@ -32,28 +35,38 @@ type Schema struct {
 	*schema.Watch[knowledge]
 	options   Options
 	cachesIDs atomic.Bool
+	inline    brake // on the questions that holders ask
+	upkeep    upkeep
+	warn      atomic.Pointer[func(code string)]
 }
 
 // NewSchema returns a schema of which nothing is known.
 func NewSchema(options Options) *Schema {
-	return &Schema{Watch: schema.NewWatch(newKnowledge), options: options}
+	s := &Schema{Watch: schema.NewWatch(newKnowledge), options: options}
+	s.upkeep.ctx, s.upkeep.cancel = context.WithCancel(context.Background())
+	return s
 }
+
+// OnRefusal names the function that hears the SQLSTATE whenever the server does not answer a question about the schema.
+func (s *Schema) OnRefusal(warn func(code string)) { s.warn.Store(&warn) }
 
 // CachesIDs reports whether some sequence of the database is known to have a CACHE.
 func (s *Schema) CachesIDs() bool { return s.cachesIDs.Load() }
 
 // knowledge is what the pool has learnt of one version of the schema. Each field has its own lock.
 type knowledge struct {
-	catalog    catalog.Catalog
+	catalog    *catalog.Catalog
 	statements *lru.Cache[statementKey, *Statement]
 	paths      *lru.Cache[string, searchPath] // by the settings that lead to them
+	missed     atomic.Bool                    // a statement has failed for want of a relation or a function
 }
 
 type version = schema.Version[knowledge]
 
 func newKnowledge(k *knowledge) {
+	k.catalog = catalog.New(nil)
 	k.statements, _ = lru.New[statementKey, *Statement](keptVerdicts) // these fail only for size 0
-	k.paths, _ = lru.New[string, searchPath](keptVerdicts)
+	k.paths, _ = lru.New[string, searchPath](keptPaths)
 }
 
 // View belongs to whoever has the connection.
@@ -67,6 +80,7 @@ type View struct {
 	// These start afresh with each holder.
 	settings tenant.Settings
 	changes  schema.Changes[knowledge]
+	trusted  bool // the schema had been checked recently enough when the current call began
 
 	// These also start afresh at a reset.
 	lookup
@@ -103,6 +117,7 @@ func (v *View) Follow(s *Statement) {
 	case s.Class.Has(pool.Write):
 		v.changes.Add(s.version, s.Found.Writes)
 	}
+	v.followDeferred(s)
 	v.NoteDrift(s)
 	v.ranUnreadCode = v.ranUnreadCode || v.drift.lasting.Has(Unseen)
 	v.pathInDoubt = v.pathInDoubt || s.Class.Has(pool.Doubt)
@@ -123,10 +138,34 @@ func (v *View) Follow(s *Statement) {
 	}
 }
 
+// followDeferred assumes the worst of a deferred trigger if the search path changes before the commit that runs it.
+func (v *View) followDeferred(s *Statement) {
+	v.deferred = v.deferred || s.Found.Defers
+	if v.deferred && (s.SetsPath || s.Replans) {
+		v.changes.Add(s.version, pool.AllTables())
+		v.RequireReset()
+	}
+	v.deferred = v.deferred && v.link.InTx()
+}
+
+// NoteMissing says that a statement has failed for want of a relation or a function, which someone may be about to make. Only the
+// first such failure causes a check. After that, Surprises shows when the name has come to exist.
+func (v *View) NoteMissing() {
+	if !v.schema.Current().Known.missed.Swap(true) {
+		v.schema.Doubt()
+	}
+}
+
+// Surprises reports whether the success of a statement shows that the schema has changed, so that the statement was misjudged.
+func (v *View) Surprises(s *Statement) bool {
+	return s.Found.Unresolved && s.version.Known.missed.Swap(false)
+}
+
 // CrossBoundary follows DDL, and anything that may commit or undo it or a change of the search path.
 func (v *View) CrossBoundary() {
 	v.settleDrift()
 	v.changes.Settle(v.schema.Watch, v.link.InTx())
+	v.deferred = v.deferred && v.link.InTx()
 	if v.pathIsLocal {
 		v.ownPath.version = nil
 		v.pathIsLocal = v.link.InTx()

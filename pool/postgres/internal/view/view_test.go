@@ -20,6 +20,7 @@ type fixture struct {
 // open returns the views of two connections of one pool.
 func open(t *testing.T) (a, b fixture) {
 	url, schema := testdb.Postgres.URL(t), NewSchema(Options{})
+	schema.Stop() // there is no pool to borrow from
 	testdb.Admin(t, url, "CREATE TABLE x (n int); CREATE TABLE y (n int); CREATE VIEW v AS TABLE x")
 	connect := func() fixture {
 		pg, err := pgconn.Connect(t.Context(), url)
