@@ -12,7 +12,7 @@ test:
 	$(WITH_POSTGRES) sh -ec '$(TEST) $(RACE) ./...; $(TEST) -run Allocations ./lease; cd internal/peers; $(TEST) $(RACE) ./...'
 
 conformance:
-	$(WITH_POSTGRES) $(TEST) $(RACE) -run '$(ONLY)' ./internal/conformance
+	$(WITH_POSTGRES) $(TEST) $(RACE) -run '$(ONLY)' ./internal/conformance ./pool/postgres/internal/catalog
 
 soak:
 	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec '$(TEST) -v -run Generated ./internal/oracle; \

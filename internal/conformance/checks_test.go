@@ -161,11 +161,12 @@ func TestNeitherACommentNorAMissingTableCausesChecks(t *testing.T) {
 	}
 	work()
 	work()
-	began, asked := time.Now(), questions(proxy)
+	checks := func() int { return strings.Count(proxy.Sent(), "pg_sequence") } // each one asks about that table
+	began, checked := time.Now(), checks()
 	for range 20 {
 		work()
 	}
-	require.LessOrEqual(t, questions(proxy)-asked, 1+int(time.Since(began).Seconds()))
+	require.LessOrEqual(t, checks()-checked, 1+int(time.Since(began).Seconds()))
 
 	f.outside().MustExec("CREATE VIEW later AS SELECT random()")
 	f.request(func(ctx context.Context) { require.False(t, f.cached(ctx, "TABLE later")) })

@@ -1,14 +1,19 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"fmt"
+	"net"
 	"sync/atomic"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres"
 )
 
 // tables measures what it costs and gains to follow tables.
@@ -36,23 +41,74 @@ func (s *suite) tables() {
 		fmt.Printf("  %s: %.1f%%\n", db.Info().Backend, 100*float64(db.LeaseStats().CacheHits)/float64(requests.Load()))
 		check(db.Close())
 	}
-	db := open(pool.Config{URL: server.URL()})
+	s.checks(server.URL())
+}
+
+// checks measures the pool's checks for changes to the schema, as more and more tables come into use.
+func (s *suite) checks(url string) {
+	const tables = 3000
+	ctx := context.Background()
+	var spent atomic.Int64
+	db := lease.New(must(postgres.Open(ctx, pool.Config{URL: url, Size: poolSize}, postgres.Configure(func(config *pgxpool.Config) {
+		dial := config.ConnConfig.DialFunc
+		config.ConnConfig.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := dial(ctx, network, address)
+			return &timedConn{Conn: conn, spent: &spent}, err
+		}
+	}))))
 	defer db.Close()
-	for batch := range 20 {
-		db.MustExec(fmt.Sprintf(`DO $$ BEGIN FOR i IN %d..%[1]d + 499 LOOP EXECUTE format('CREATE TABLE t%%s (id int, a int, b int)', i);
-			END LOOP; END $$`, batch*500))
+	for first := 0; first < tables; first += 500 {
+		db.MustExec(fmt.Sprintf(`DO $$ BEGIN FOR i IN %d..%[1]d + 499 LOOP
+			EXECUTE format('CREATE TABLE t%%s (id int PRIMARY KEY, a int, b text)', i); END LOOP; END $$`, first))
 	}
-	for _, used := range []int{10, 100, 1000} {
+	ours := entrant{name: "dblease", clients: poolSize / 2, work: func(ctx context.Context, _ int) error {
+		return db.GetContext(ctx, new(int), "SELECT 1")
+	}}
+	fmt.Println("\nShare of one connection's time that checks of the schema take, in a database of", tables, "tables")
+	for _, used := range []int{30, 300, tables} {
 		for i := range used {
 			db.MustExec(fmt.Sprint("SELECT * FROM t", i))
 		}
-		looks := make([]float64, 3)
-		for i := range looks {
-			time.Sleep(1850 * time.Millisecond)
-			start := time.Now()
-			check(db.Ping())
-			looks[i] = time.Since(start).Seconds()
+		keepBusy := func(d time.Duration) {
+			for began := time.Now(); time.Since(began) < d; time.Sleep(time.Millisecond) {
+				check(ours.work(ctx, 0))
+			}
 		}
-		fmt.Printf("  a look at the schema, with %d of 10,000 tables in use: %.1f ms\n", used, 1000*median(looks))
+		keepBusy(4 * time.Second) // what has just been learnt is checked once by itself
+		spent.Store(0)
+		began := time.Now()
+		keepBusy(10 * time.Second)
+		fmt.Printf("  %4d in use: %.2f%%\n", used, 100*float64(spent.Load())/float64(time.Since(began)))
 	}
+	conns := openPgx(url)
+	defer conns.Close()
+	long := *s
+	long.slice = max(s.slice, 2*time.Second) // so that each round has a check
+	long.rounds = min(s.rounds, 5)
+	long.row("PostgreSQL SELECT 1, with all those tables in use", ours, entrant{name: "pgxpool", clients: ours.clients,
+		work: func(ctx context.Context, _ int) error { return conns.QueryRow(ctx, "SELECT 1").Scan(new(int)) }})
+}
+
+// timedConn adds up the time from each of dblease's questions about the schema to the end of its answer.
+type timedConn struct {
+	net.Conn
+	spent *atomic.Int64
+	since atomic.Pointer[time.Time] // up to when the current question has been counted; nil if the last message was no question
+}
+
+func (c *timedConn) Write(p []byte) (int, error) {
+	c.since.Store(nil)
+	if bytes.Contains(p, []byte("SET LOCAL jit")) {
+		c.since.Store(new(time.Now()))
+	}
+	return c.Conn.Write(p)
+}
+
+func (c *timedConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if since := c.since.Load(); since != nil {
+		c.spent.Add(int64(time.Since(*since)))
+		c.since.Store(new(time.Now()))
+	}
+	return n, err
 }

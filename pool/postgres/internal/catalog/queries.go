@@ -117,7 +117,7 @@ func summaryQuery() string {
 		versions("pg_trigger", "tgrelid"+lasting),
 		versions("pg_inherits", "inhparent"+lasting),
 		versions("pg_constraint", "conrelid"+lasting),
-		versions("pg_type", "typnamespace NOT IN (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname ^@ 'pg_temp_')"),
+		versions("pg_type", "typnamespace NOT IN (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname ~ '^pg_(toast_)?temp_')"),
 		versions("pg_namespace", "NOT nspname ^@ 'pg_'"),
 		versions("pg_proc", "true"),
 		versions("pg_operator", "true"),
