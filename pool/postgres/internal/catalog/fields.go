@@ -6,10 +6,10 @@ package catalog
 const (
 	// domainChecks selects the constraints of the types that a query gives, and of the domains that those are based on. That
 	// query goes between its two parts.
-	domainChecks = `SELECT x.conbin::text FROM pg_catalog.pg_constraint x WHERE x.conbin IS NOT NULL AND x.contypid = ANY (ARRAY(
-		WITH RECURSIVE d(oid) AS (`
+	domainChecks = `SELECT x.conbin::text FROM (WITH RECURSIVE d(oid) AS (`
 	endOfDomainChecks = ` UNION SELECT (SELECT greatest(t.typbasetype, t.typelem) FROM pg_catalog.pg_type t WHERE t.oid = d.oid)
-		FROM d WHERE d.oid >= 16384) SELECT oid FROM d WHERE oid >= 16384))`
+		FROM d WHERE d.oid >= 16384) SELECT oid FROM d WHERE oid >= 16384) d,
+		LATERAL (SELECT conbin FROM pg_catalog.pg_constraint WHERE contypid = d.oid AND contypid >= 16384 OFFSET 0) x`
 
 	ofColumns   = " FROM pg_catalog.pg_attribute a WHERE attrelid = o.oid AND attnum > 0"
 	columnTypes = "SELECT atttypid" + ofColumns + " AND atttypid >= 16384"

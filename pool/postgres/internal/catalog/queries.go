@@ -104,22 +104,30 @@ func databaseStamp() string {
 	}, ", ")
 }
 
-// summaryQuery gives a text that changes whenever the stamp of a lasting relation, function, type or operator does.
+// summaryQuery gives a text that changes whenever the stamp of one of the user's lasting relations, functions, types or operators
+// does. It reads whole catalogs, so it adds up the rows' transaction numbers by their ages, which is quicker than through text. Taking
+// off the age of transaction 3 for each row leaves a sum that does not change with time.
 func summaryQuery() string {
-	const lasting = " NOT IN (TABLE temporary)"
-	return "WITH temporary AS MATERIALIZED (SELECT oid FROM pg_catalog.pg_class WHERE relpersistence = 't') " +
-		"SELECT pg_catalog.concat_ws(' ', " + strings.Join([]string{
-		versions("pg_class", "relpersistence <> 't'"),
-		versions("pg_attribute", "attnum > 0 AND attrelid"+lasting),
-		versions("pg_attrdef", "adrelid"+lasting),
-		versions("pg_rewrite", "ev_class"+lasting),
-		versions("pg_policy", "polrelid"+lasting),
-		versions("pg_trigger", "tgrelid"+lasting),
-		versions("pg_inherits", "inhparent"+lasting),
-		versions("pg_constraint", "conrelid"+lasting),
-		versions("pg_type", "typnamespace NOT IN (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname ~ '^pg_(toast_)?temp_')"),
-		versions("pg_namespace", "NOT nspname ^@ 'pg_'"),
-		versions("pg_proc", "true"),
-		versions("pg_operator", "true"),
+	const sum = `pg_catalog.concat(pg_catalog.count(*) %[1]s, ':',
+		(pg_catalog.sum(pg_catalog.age(x.xmin)) %[1]s - pg_catalog.count(*) %[1]s * pg_catalog.age('3'::xid)) & 4294967295)`
+	of := func(table, where string) string {
+		return "(SELECT " + fmt.Sprintf(sum, "") + " FROM pg_catalog." + table + " x WHERE " + where + ")"
+	}
+	lasting := func(relation string) string {
+		return relation + " >= 16384 AND " + relation + " NOT IN (SELECT pg_catalog.unnest(temporary) FROM classes)"
+	}
+	return "WITH classes AS MATERIALIZED (SELECT " + fmt.Sprintf(sum, "FILTER (WHERE relpersistence <> 't')") + ` AS lasting,
+			pg_catalog.array_agg(oid) FILTER (WHERE relpersistence = 't') AS temporary FROM pg_catalog.pg_class x WHERE oid >= 16384)
+		SELECT pg_catalog.concat_ws(' ', (SELECT lasting FROM classes), ` + strings.Join([]string{
+		of("pg_attribute", "attnum > 0 AND "+lasting("attrelid")),
+		of("pg_attrdef", lasting("adrelid")),
+		of("pg_rewrite", lasting("ev_class")),
+		of("pg_policy", lasting("polrelid")),
+		of("pg_trigger", lasting("tgrelid")),
+		of("pg_inherits", lasting("inhparent")),
+		of("pg_constraint", "contype IN ('c', 'f') AND "+lasting("conrelid")),
+		of("pg_type", "oid >= 16384 AND typtype <> 'c' AND typelem = 0"), // the others come and go with a relation or another type
+		of("pg_proc", "oid >= 16384"),
+		of("pg_operator", "oid >= 16384"),
 	}, ", ") + ")"
 }
