@@ -88,11 +88,12 @@ func TestTablesAreFollowedThroughTheSchema(t *testing.T) {
 		CREATE TABLE guarded (id int); ALTER TABLE guarded ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON guarded USING (id IN (TABLE b));
 		CREATE FUNCTION counts() RETURNS int8 LANGUAGE sql AS 'SELECT count(*) FROM b';
 		CREATE TABLE hooked (id int); CREATE TRIGGER t BEFORE UPDATE ON hooked FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger();
-		CREATE SCHEMA other; CREATE TABLE other.a ()`)
+		CREATE SCHEMA other; CREATE TABLE other.a (); CREATE EXTENSION unaccent`)
 	for query, want := range map[string][2]string{ // what it reads, and what it writes
 		"TABLE v": {"a v", ""}, "TABLE whole": {"part whole", ""}, "TABLE guarded": {"b guarded", ""}, "SELECT counts()": {"b", ""},
 		"INSERT INTO a VALUES (1)": {"", "a"}, "DELETE FROM a": {"", "a b"},
 		"UPDATE hooked SET id = 1": {"", "hooked"}, "TABLE nowhere": {"*", ""},
+		"SELECT unaccent('a')": {"*", ""}, // it is STABLE and in C, so it may read any table
 	} {
 		found := d.judge(query)
 		require.Equal(t, want, [2]string{d.names(found.Reads), d.names(found.Writes)}, query)

@@ -74,7 +74,7 @@ func (j *judge) write(o *object, change classify.Change) {
 	j.tree(r.Policies)
 	switch {
 	case o.Builtin:
-		j.add(pool.Doubt, o.fullName(), "is a system table")
+		j.add(pool.Doubt, "", "writes to the system table "+o.Name)
 	case r.Kind == foreign:
 		j.writesAnything(o.fullName(), "is a foreign table")
 	case len(r.Children) > mostChildren:
