@@ -46,7 +46,7 @@ func (c *checkup) doubts(ctx context.Context, db *lease.DB, p pool.Pool) error {
 		}
 		for _, d := range doubts {
 			if d.Trigger == "" {
-				lines = append(lines, describeCall(call.Name, d))
+				lines = append(lines, describe("A call of "+call.Name, d))
 			}
 		}
 	}
@@ -57,7 +57,7 @@ func (c *checkup) doubts(ctx context.Context, db *lease.DB, p pool.Pool) error {
 		}
 		for _, d := range doubts {
 			if d.Trigger != "" {
-				lines = append(lines, describeTrigger(d))
+				lines = append(lines, describe("A write that fires the trigger "+d.Trigger, d))
 			}
 		}
 	}
@@ -90,24 +90,23 @@ func doubtsOf(ctx context.Context, p pool.Pool, text string) ([]native.Doubt, er
 	return statement.Own.(native.Doubtful).Doubts(), nil
 }
 
-func describeCall(name string, d native.Doubt) string {
-	line := fmt.Sprintf("A call of %s keeps its connection to the end of the request, empties every cache and costs a reset, because %s %s.",
-		printable(name), printable(d.What), printable(d.Why))
-	if d.OnlyState {
-		return line
-	}
-	return line + " If it changes nothing, name it in Config.ReadOnlyFunctions."
-}
-
-func describeTrigger(d native.Doubt) string {
+// describe says what some doubt costs a call or a write.
+func describe(subject string, d native.Doubt) string {
 	cost := "empties every cache, keeps reads off the replicas until they have it, and costs a reset of its connection"
-	if d.OnlyState {
+	advice := ""
+	switch {
+	case d.Pins:
+		cost = "keeps its connection to the end of the request, empties every cache and costs a reset"
+	case d.OnlyState:
 		cost = "costs a reset of its connection"
 	}
-	return fmt.Sprintf("A write that fires the trigger %s %s, because %s %s.", printable(d.Trigger), cost, printable(d.What), printable(d.Why))
+	if d.Pins && !d.OnlyState {
+		advice = " If it changes nothing, name it in Config.ReadOnlyFunctions."
+	}
+	return printable(fmt.Sprintf("%s %s, because %s %s.%s", subject, cost, d.What, d.Why, advice))
 }
 
-// printable escapes any control characters in a name.
+// printable escapes any control characters in the names of a text.
 func printable(text string) string {
 	quoted := strconv.Quote(text)
 	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)

@@ -219,7 +219,7 @@ func TestDoctorOnPostgres(t *testing.T) {
 		CREATE FUNCTION harmless_trigger() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
 		CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM murky(1, NULL); RETURN NEW; END';
 		CREATE FUNCTION mark() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN SET a.b = 1; RETURN NEW; END';
-		CREATE TABLE t (n int);
+		CREATE TABLE t (n int); CREATE FUNCTION wipes() RETURNS void LANGUAGE sql AS 'TRUNCATE t CASCADE';
 		CREATE TRIGGER harmless BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION harmless_trigger();
 		CREATE TRIGGER first AFTER UPDATE OF n ON t FOR EACH ROW EXECUTE FUNCTION audit();
 		CREATE TRIGGER second AFTER TRUNCATE ON t EXECUTE FUNCTION audit();
@@ -228,7 +228,7 @@ func TestDoctorOnPostgres(t *testing.T) {
 	for _, advice := range []string{
 		`A call of public.murky .*empties every cache.* runs dynamic SQL.*ReadOnlyFunctions`, `A call of public.lost .* names nowhere`,
 		`trigger first on public.t empties every cache.* public.murky runs dynamic SQL`, `trigger second on public.t`,
-		`trigger marks on public.t costs a reset.* public.mark sets connection state`,
+		`trigger marks on public.t costs a reset.* public.mark sets connection state`, `A call of public.wipes empties`,
 	} {
 		require.Regexp(t, advice, text)
 	}

@@ -14,6 +14,9 @@ type Body struct {
 	Verdict
 	Doubt   string  // why its class has Doubt, in words that can follow "it"
 	Assigns Columns // of the row that it returns, if it is a trigger
+
+	Dynamic   bool // it runs a text that it builds or is given
+	QuotesDDL bool // one of its strings could be a text that changes the schema
 }
 
 // SQLBody classifies the source of a function that is written in SQL.
@@ -22,7 +25,7 @@ func SQLBody(src string) Body {
 	for s := range r.dialect.StatementsKeeping(src, valueMatters) {
 		r.sql(s.Tokens)
 	}
-	return r.body()
+	return r.body(src)
 }
 
 // PLpgSQLBody classifies the source of a function that is written in PL/pgSQL. It counts every branch, whether or not that runs.
@@ -33,21 +36,16 @@ func PLpgSQLBody(src string) Body {
 			ts = r.step(ts)
 		}
 	}
-	if r.dynamic {
-		for t := range r.dialect.Tokens(src) {
-			r.Schema = r.Schema || t.Kind == sqltext.String && mentionsDDL.MatchString(t.Text)
-		}
-	}
 	r.Perishable = false // the function keeps its own plans, however its caller was prepared
-	return r.body()
+	return r.body(src)
 }
 
 // UnreadBody stands for the source of a function in any other language.
 func UnreadBody(language, src string) Body {
-	return Body{Verdict: Verdict{Class: pool.Doubt, Schema: mentionsDDL.MatchString(src)}, Doubt: "is written in " + language}
+	return Body{Verdict: Verdict{Class: pool.Doubt}, Doubt: "is written in " + language, Dynamic: true, QuotesDDL: mentionsDDL.MatchString(src)}
 }
 
-var mentionsDDL = regexp.MustCompile(`(?i)\b(create|alter|drop)\s`)
+var mentionsDDL = regexp.MustCompile(`(?i)(\b|\\[nt])(create|alter|drop)\b`)
 
 // bodyReader is a classifier for a function's source.
 type bodyReader struct {
@@ -62,7 +60,7 @@ func newBodyReader() *bodyReader {
 	return &bodyReader{classifier: classifier{dialect: sqltext.Postgres, wrote: true}}
 }
 
-func (r *bodyReader) body() Body {
+func (r *bodyReader) body(src string) Body {
 	switch {
 	case r.Schema:
 		r.inDoubt("may change the schema")
@@ -76,7 +74,11 @@ func (r *bodyReader) body() Body {
 		r.inDoubt("has a statement whose effect its text does not show")
 	}
 	r.Class &^= pool.Boundary | pool.NeedsLease // a function cannot be refused for what only a statement could mean
-	return Body{Verdict: r.verdict(), Doubt: r.doubt, Assigns: r.assigns}
+	body := Body{Verdict: r.verdict(), Doubt: r.doubt, Assigns: r.assigns, Dynamic: r.dynamic}
+	for t := range r.dialect.Tokens(src) {
+		body.QuotesDDL = body.QuotesDDL || t.Kind == sqltext.String && mentionsDDL.MatchString(t.Text)
+	}
+	return body
 }
 
 func (r *bodyReader) inDoubt(why string) {
@@ -85,6 +87,9 @@ func (r *bodyReader) inDoubt(why string) {
 }
 
 func (r *bodyReader) sql(ts sqltext.Tokens) {
+	if ts.At(1).Is("constraints") && ts.Index("immediate") > 0 {
+		r.inDoubt("runs deferred triggers with SET CONSTRAINTS")
+	}
 	if len(ts) > 0 {
 		r.Class |= r.statement(ts)
 	}

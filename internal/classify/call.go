@@ -42,7 +42,8 @@ func (c *classifier) call(ts sqltext.Tokens, g group, end int, inFrom bool) pool
 		}
 	}
 	count := min(len(args), g.commas+1)
-	if g.odd || ts.At(end+1).Is("within") {
+	byName := args.Has("=", ">") || args.Has(":", "=")
+	if g.odd || byName || ts.At(end+1).Is("within") {
 		count = AnyCount
 	}
 	// In a FROM list, a name with a list may also be an alias with its columns.
@@ -57,7 +58,7 @@ func isSyntax(t sqltext.Token) bool {
 	word := t.Value()
 	return strings.HasPrefix(word, "xml") || t.Is("like", "ilike", "similar", "to", "escape", "zone", "set", "sets", "cube", "rollup",
 		"grouping", "trim", "treat", "operator", "repeatable", "insert", "materialized", "passing", "columns", "path", "default",
-		"leading", "trailing", "both", "symmetric", "asymmetric", "variadic", "first", "next", "rows", "range", "groups", "value",
+		"leading", "trailing", "both", "symmetric", "asymmetric", "variadic", "first", "next", "rows", "range", "groups", "value", "by", "second",
 		"coalesce", "nullif", "greatest", "least", "extract", "merge_action", "interval", "char", "character", "nchar", "varying", "decimal",
 		"dec", "float", "json_array", "json_arrayagg", "json_objectagg", "json_exists", "json_query", "json_value", "json_table",
 		"json_scalar", "json_serialize")
@@ -77,8 +78,9 @@ func (c *classifier) lastWrite() pool.Class {
 // setConfig classifies set_config by its last argument, which says whether the setting ends with the transaction.
 func (c *classifier) setConfig(args sqltext.Tokens) pool.Class {
 	known := args.At(0).Kind == sqltext.String && args.At(1).Is(",")
-	c.SetsPath = c.SetsPath || !known || namesPath(args[0])
-	if known && args[0].Text[0] == '\'' {
+	custom := args.At(0).Kind == sqltext.String && strings.Contains(args[0].Text, ".") && args.At(1).Is("|") // as in 'app.' || name
+	c.SetsPath = c.SetsPath || !known && !custom || namesPath(args.At(0))
+	if (known || custom) && args[0].Text[0] == '\'' {
 		c.set(args[0].Value())
 	} else {
 		c.setUnknown()

@@ -110,7 +110,7 @@ const onlyState = pool.State | pool.NeedsLease
 func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 	verb := ts.At(0)
 	if verb.Is("set", "reset", "discard") {
-		c.SetsPath = c.SetsPath || slices.ContainsFunc(ts[:min(len(ts), 4)], namesPath)
+		c.SetsPath = c.SetsPath || !ts.At(1).Is("constraints") && slices.ContainsFunc(ts[:min(len(ts), 4)], namesPath)
 		c.setStatement(ts)
 	}
 	if verb.Is("fetch", "execute") { // their columns are those of a cursor or a statement that may be replaced
@@ -164,6 +164,7 @@ func (c *classifier) statement(ts sqltext.Tokens) pool.Class {
 	case verb.Is("truncate") && ts.Index("cascade") < 0:
 		return c.truncate(ts)
 	case verb.Is("truncate", "refresh", "grant", "revoke", "comment", "copy"):
+		c.Schema = c.Schema || verb.Is("grant", "revoke") // the search path has only the schemas that a role may use
 		c.lasting = true
 		c.Opaque = true
 		return pool.Write

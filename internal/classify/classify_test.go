@@ -66,12 +66,15 @@ func TestUses(t *testing.T) {
 	for query, want := range map[string]string{
 		`INSERT INTO t (a) SELECT s.F (1), "G"(2, ARRAY[1, 2]), Ü() WHERE a IN (1) AND 'h(' = ''`: "w:t f:s.f/1 f:G/2 f:Ü/0 o:=",
 		"SELECT a, u.b FROM x u, (y JOIN s.z ON c), ONLY w, (SELECT d, e FROM v) q ORDER BY f, g": "a:b r:x r:y r:s.z r:w r:v",
-		"WITH c (a) AS (DELETE FROM t USING u, v RETURNING a) UPDATE ONLY w SET b = 1::s.k":       "w:t r:u r:v w:w o:= t:s.k",
+		"WITH c (a) AS (DELETE FROM t USING u, v RETURNING a) UPDATE ONLY w SET b = 1::s.k":       "w:t o:= r:u r:v w:w t:s.k",
 		"SELECT (a).f, CAST(b AS int) FROM t, g(1) AS (c int), limit_ WHERE a OPERATOR(s.##) 1":   "f:f/1 t:int4 r:t f:g/1 r:limit_ o:s.## f:operator/1",
 		`INSERT INTO U&"\0061" VALUES (1) ON CONFLICT (a) DO UPDATE SET a=-1`:                     "w:a o:=- o:=",
 	} {
 		var got []string
 		for _, u := range Text(sqltext.Postgres, query).Uses {
+			if u.Kind == Operator && !strings.Contains(query, u.Name.Name) {
+				continue // a keyword stands for it
+			}
 			text := "rwfato"[u.Kind:u.Kind+1] + ":" + strings.TrimPrefix(u.Name.Schema+"."+u.Name.Name, ".")
 			if u.Kind == Function {
 				text += fmt.Sprint("/", u.Args)

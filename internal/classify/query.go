@@ -27,6 +27,9 @@ func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 	for i := 0; i < len(ts); i++ {
 		t, g, atRelation := ts[i], &stack[len(stack)-1], relation
 		relation = false
+		for _, operator := range operatorsOf(t) {
+			c.use(Use{Kind: Operator, Name: sqltext.Name{Name: operator}})
+		}
 		switch {
 		case t.Is("(", "["):
 			relation = atRelation && t.Is("(") && call < 0
@@ -121,7 +124,7 @@ func (c *classifier) keyword(ts sqltext.Tokens, i int, g *group) pool.Class {
 		g.query = true
 		g.sure = true
 	case t.Is("from", "join", "using"):
-		g.sure = g.query && !prev.Is("distinct", "rows")
+		g.sure = g.query && !prev.Is("distinct", "rows") && !ts.At(i+1).Is("<", ">", "~") // as in ORDER BY x USING <
 	case t.Is("values"):
 		g.sure = false
 	}
@@ -191,6 +194,23 @@ func (c *classifier) punctuation(ts sqltext.Tokens, i int) int {
 	operator.Name = strings.TrimRight(operator.Name, "+-") // a=-1 has the operator =
 	c.use(Use{Kind: Operator, Name: operator})
 	return max(i, end-1)
+}
+
+// operatorsOf returns the operators that a token may stand for, under names other than its own.
+func operatorsOf(t sqltext.Token) []string {
+	switch {
+	case t.Is("like"):
+		return []string{"~~", "!~~"}
+	case t.Is("ilike"):
+		return []string{"~~*", "!~~*"}
+	case t.Is("similar"):
+		return []string{"~", "!~"}
+	case t.Is("between"):
+		return []string{"<", "<=", ">", ">="}
+	case t.Is("in", "!", "distinct", "nullif", "case", "using", "natural"):
+		return []string{"=", "<>"}
+	}
+	return nil
 }
 
 func (c *classifier) typeAt(ts sqltext.Tokens, i int) (end int) {

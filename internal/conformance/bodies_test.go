@@ -3,6 +3,7 @@ package conformance
 import (
 	"context"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -74,4 +75,35 @@ func TestPromise11ASetOfTablesIsNeverTooSmall(t *testing.T) {
 			f.exec(ctx, "SET LOCAL search_path = private")
 		})
 	}))
+	f.MustExec("CREATE FUNCTION moves() RETURNS int RETURN length(set_config('search_path', 'private', true))")
+	for _, value := range []string{"length(set_config('search_path', 'private', true))", "moves()"} {
+		require.True(t, f.outdates("SELECT count(*) FROM private.log", func() { f.MustExec("INSERT INTO part SELECT " + value) }), value)
+	}
+
+	f.MustExec(`CREATE FUNCTION watches() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO log VALUES (1); END';
+		CREATE EVENT TRIGGER watches ON ddl_command_end EXECUTE FUNCTION watches()`)
+	require.True(t, f.outdates("SELECT count(*) FROM log", func() {
+		f.tx(t.Context(), func(ctx context.Context) { f.exec(ctx, "CREATE TEMP TABLE scratch () ON COMMIT DROP") })
+	}))
+}
+
+func TestPromise19AGrantThatChangesTheSearchPathShows(t *testing.T) {
+	t.Parallel()
+	role, group := testdb.Role(t), testdb.Role(t)
+	f := open(t, testdb.Postgres, pool.Config{}, withSettings())
+	f.MustExec("CREATE SCHEMA b; CREATE TABLE b.users (n int); GRANT ALL ON users, b.users TO PUBLIC; GRANT USAGE ON SCHEMA b TO " + group)
+	seesWriteTo := func(table string) {
+		f.request(func(ctx context.Context) {
+			ctx = with(ctx, "role", role, "search_path", "b,public")
+			before := f.text(ctx, count)
+			f.MustExec("INSERT INTO " + table + " DEFAULT VALUES")
+			require.NotEqual(t, before, f.text(ctx, count))
+		})
+	}
+	seesWriteTo("public.users")
+	f.MustExec("GRANT " + group + " TO " + role)
+	seesWriteTo("b.users")
+	f.outside().MustExec("REVOKE " + group + " FROM " + role)
+	<-time.After(2 * time.Second) // the promise is about this very time
+	seesWriteTo("public.users")
 }

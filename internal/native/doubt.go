@@ -6,6 +6,7 @@ type Doubt struct {
 	What      string // the function or table that is the cause
 	Why       string // in words that can follow its name
 	OnlyState bool   // it is known to set connection state, and nothing else is in doubt
+	Pins      bool   // the statement calls it, and does not just set it off by a write
 }
 
 // Doubtful is a statement of the PostgreSQL backend.

@@ -33,7 +33,10 @@ func (d *fixture) effects(query string, path ...string) string {
 func TestEveryPartOfABodyIsRead(t *testing.T) {
 	d := open(t, `CREATE TABLE a (n int); CREATE TABLE b (n int, at date); CREATE PROCEDURE p(INOUT n int) LANGUAGE sql AS 'DELETE FROM b RETURNING n';
 		CREATE FUNCTION w() RETURNS int LANGUAGE sql AS 'DELETE FROM a RETURNING n';
-		CREATE DOMAIN loud AS int CHECK (w() > 0); CREATE TABLE typed (n loud)`)
+		CREATE DOMAIN loud AS int CHECK (w() > 0); CREATE TABLE typed (n loud); CREATE TABLE nested (t typed);
+		CREATE FUNCTION likes(date, date) RETURNS bool LANGUAGE sql AS 'SELECT w() > 0';
+		CREATE OPERATOR ~~* (FUNCTION = likes, LEFTARG = date, RIGHTARG = date);
+		CREATE FUNCTION at(typed) RETURNS int LANGUAGE sql AS 'SELECT w()'`)
 	for want, bodies := range map[string][]string{
 		"": {
 			"BEGIN /* DELETE FROM a; CREATE TABLE */ RAISE 'EXECUTE w(); %', 1 USING HINT = 'a', DETAIL = 'b'; END",
@@ -58,11 +61,17 @@ func TestEveryPartOfABodyIsRead(t *testing.T) {
 			"DECLARE x int; BEGIN INSERT INTO a VALUES (1) RETURNING n INTO x; END", "DECLARE x int[]; BEGIN x[w()] = 1; END",
 			"BEGIN RAISE USING MESSAGE = w(); END", "BEGIN RAISE EXCEPTION '%', w(); END", "BEGIN RETURN NEXT w(); END", "BEGIN TRUNCATE a; END",
 			"BEGIN DECLARE x int; BEGIN END; DELETE FROM a; END", "DECLARE x CONSTANT loud = 1; BEGIN END", "DECLARE x typed.n%TYPE; BEGIN END",
+			"DECLARE r typed; BEGIN r.n := 1; END", "DECLARE d date; BEGIN PERFORM d ILIKE d; END",
 			"BEGIN INSERT INTO a SELECT 1 FROM abs(1) ON CONFLICT (n) DO UPDATE SET n = 1, m = 2; END",
 		},
-		"+b":       {"DECLARE x int; BEGIN CALL p(x); END"},
-		"volatile": {"BEGIN RAISE NOTICE 'hello'; END", "BEGIN PERFORM random(); END", "BEGIN PERFORM CURRENT_DATE; END"},
-		"locks":    {"BEGIN SET LOCAL a.b = 1; END", "BEGIN LOCK a; END", "DECLARE c refcursor; x int; BEGIN FETCH NEXT FROM c INTO x; END"},
+		"+a +nested": {"BEGIN INSERT INTO nested VALUES (ROW(1)); END"},
+		"b +a":       {"DECLARE x record; BEGIN PERFORM x.at FROM b; END"},
+		"+b":         {"DECLARE x int; BEGIN CALL p(x); END"},
+		"volatile":   {"BEGIN RAISE NOTICE 'hello'; END", "BEGIN PERFORM random(); END", "BEGIN PERFORM CURRENT_DATE; END"},
+		"locks": {
+			"BEGIN SET LOCAL a.b = 1; END", "BEGIN LOCK a; END", "DECLARE c refcursor; x int; BEGIN FETCH NEXT FROM c INTO x; END",
+			"BEGIN SET CONSTRAINTS ALL DEFERRED; END", "BEGIN PERFORM set_config('app.' || 'x', '', true); END",
+		},
 		"a locks":  {"DECLARE c refcursor; BEGIN OPEN c FOR TABLE a; END", "BEGIN PERFORM FROM a x FOR UPDATE OF x, x; END"},
 		"state":    {"BEGIN SET a.b = 1; END", "BEGIN PERFORM pg_advisory_lock(1); END", "BEGIN LISTEN x; END"},
 		"+* reset": {"BEGIN TRUNCATE a CASCADE; END"},
@@ -71,6 +80,7 @@ func TestEveryPartOfABodyIsRead(t *testing.T) {
 			"DECLARE r record; BEGIN FOR r IN EXECUTE '' LOOP END LOOP; END", "BEGIN COMMIT; END", "BEGIN CREATE TEMP TABLE t (); END",
 			"BEGIN DROP TABLE a; END", "BEGIN SET LOCAL ROLE x; END", "BEGIN PERFORM FROM nowhere; END", "BEGIN PERFORM FROM a, (b JOIN nowhere ON true); END",
 			"BEGIN DELETE FROM a USING nowhere; END", "BEGIN DELETE FROM nowhere; END", "BEGIN PERFORM nothing(1); END", "BEGIN DO 'BEGIN END'; END",
+			"BEGIN SET CONSTRAINTS ALL IMMEDIATE; END",
 		},
 	} {
 		for _, body := range bodies {
@@ -82,10 +92,10 @@ func TestEveryPartOfABodyIsRead(t *testing.T) {
 }
 
 func TestOnlyABodyThatCouldRunDDLMayAlter(t *testing.T) {
-	d := open(t, "")
+	d := open(t, "CREATE FUNCTION run(text) RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE $1; END'")
 	for body, want := range map[string]bool{
 		"-- create a row\nRAISE 'cannot drop it'": false, "/* create it */ EXECUTE 'SELECT 1'": false,
-		"EXECUTE 'CREATE TABLE t ()'": true, "ALTER TABLE t ADD n int": true,
+		"EXECUTE 'CREATE TABLE t ()'": true, "ALTER TABLE t ADD n int": true, `PERFORM run(E'CREATE\nTABLE t ()')`: true,
 	} {
 		d.Catalog = New(nil)
 		d.exec("CREATE OR REPLACE FUNCTION f() RETURNS void LANGUAGE plpgsql AS $$ BEGIN " + body + "; END $$")
@@ -148,6 +158,16 @@ func TestATriggerCountsOnlyForWhatCanFireIt(t *testing.T) {
 	} {
 		effects := d.effects(query)
 		assert.Equal(t, want, effects[strings.Index(effects, "+"):], query)
+	}
+}
+
+func TestAFunctionHidesALaterOneOnlyIfItCanTakeTheCall(t *testing.T) {
+	const harmless, writes = " RETURNS int LANGUAGE sql AS 'SELECT 1';", " RETURNS int LANGUAGE sql AS 'DELETE FROM log RETURNING 1';"
+	d := open(t, "CREATE SCHEMA a; CREATE TABLE log ();"+
+		"CREATE FUNCTION a.f(y int)"+harmless+"CREATE FUNCTION f(x int DEFAULT 1)"+writes+
+		"CREATE FUNCTION a.v(int[])"+harmless+"CREATE FUNCTION v(VARIADIC int[])"+writes)
+	for call, want := range map[string]string{"f(1)": "", "f()": "+log", "f(x => 1)": "+log", "v(1)": "+log"} {
+		assert.Equal(t, want, d.effects("SELECT "+call, "a"), call)
 	}
 }
 

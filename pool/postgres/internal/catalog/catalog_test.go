@@ -48,7 +48,7 @@ func caseOf(query string, path ...string) Case {
 	path = append(path, "public")
 	return Case{
 		Uses: classify.Text(sqltext.Postgres, query).Uses,
-		Path: Path{Schemas: append([]string{"pg_catalog"}, path...), Role: "postgres", Setting: strings.Join(path, ",")},
+		Path: Path{Role: "postgres", Setting: strings.Join(path, ",")},
 	}
 }
 

@@ -107,5 +107,5 @@ func TestATenantsSchemaTakesNoEntryForEachColumn(t *testing.T) {
 	d.judge(query, "a")
 	known := d.Len()
 	d.judge(query, "b")
-	require.Equal(t, known+1, d.Len())
+	require.Equal(t, known+2, d.Len(), "the schema and the table")
 }

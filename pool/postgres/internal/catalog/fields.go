@@ -4,10 +4,12 @@ package catalog
 // tree is an array of stored expressions.
 
 const (
-	// domainChecks selects the constraints of the types that a query gives, and of the domains that those are based on. That
+	// domainChecks selects the constraints of the types that a query gives, and of all the types that those are made of. That
 	// query goes between its two parts.
-	domainChecks = `SELECT x.conbin::text FROM (WITH RECURSIVE d(oid) AS (`
-	endOfDomainChecks = ` UNION SELECT (SELECT greatest(t.typbasetype, t.typelem) FROM pg_catalog.pg_type t WHERE t.oid = d.oid)
+	domainChecks      = `SELECT x.conbin::text FROM (WITH RECURSIVE d(oid) AS (`
+	endOfDomainChecks = ` UNION SELECT pg_catalog.unnest((SELECT ARRAY[t.typbasetype, t.typelem]
+			|| ARRAY(SELECT atttypid FROM pg_catalog.pg_attribute WHERE attrelid = t.typrelid AND attnum > 0)
+			|| ARRAY(SELECT rngsubtype FROM pg_catalog.pg_range WHERE rngtypid = t.oid) FROM pg_catalog.pg_type t WHERE t.oid = d.oid))
 		FROM d WHERE d.oid >= 16384) SELECT oid FROM d WHERE oid >= 16384) d,
 		LATERAL (SELECT conbin FROM pg_catalog.pg_constraint WHERE contypid = d.oid AND contypid >= 16384 OFFSET 0) x`
 
@@ -68,6 +70,7 @@ const functionFields = `
 		'Args', o.pronargs, 'Optional', o.pronargdefaults, 'Defaults', ARRAY[o.proargdefaults::text],
 		'Signature', o.proargtypes::text, 'Variadic', o.provariadic <> 0, 'FirstArg', o.proargtypes[0]::int8,
 		'Generic', (SELECT typtype = 'p' FROM pg_catalog.pg_type WHERE oid = o.proargtypes[0]),
+		'TakesRow', (SELECT typtype = 'c' FROM pg_catalog.pg_type WHERE oid = o.proargtypes[0]),
 		'Definer', CASE WHEN o.prosecdef THEN pg_catalog.pg_get_userbyid(o.proowner) END, 'Settings', o.proconfig,
 		'Converts', o.provolatile = 's' AND (o.oid IN (SELECT oprcode::oid FROM pg_catalog.pg_operator) OR
 			o.oid IN (SELECT castfunc FROM pg_catalog.pg_cast)))`

@@ -22,8 +22,7 @@ func (j *judge) call(u classify.Use, path []string) bool {
 	}
 	anyFits := slices.ContainsFunc(found, func(o *object) bool { return o.Function.takes(u.Args) })
 	for i, o := range found {
-		// A function hides one with the same arguments in a later schema.
-		hidden := slices.ContainsFunc(found[:i], func(earlier *object) bool { return earlier.Function.Signature == o.Function.Signature })
+		hidden := slices.ContainsFunc(found[:i], func(earlier *object) bool { return earlier.Function.hides(o.Function, u.Args) })
 		if !hidden && (o.Function.takes(u.Args) || !anyFits) {
 			j.function(o, u.Args)
 		}
@@ -37,7 +36,8 @@ func (j *judge) attribute(name sqltext.Name, path []string, named []*relation) {
 	for _, o := range j.lookUp(functions, name, path) {
 		f := o.Function
 		takesRow := func(r *relation) bool { return !r.hasColumn(name.Name) && (f.Generic || f.FirstArg == r.RowType) }
-		if !o.Builtin && f.takes(1) && (!isColumn || slices.ContainsFunc(named, takesRow)) {
+		takesVariable := j.caller != "" && (f.Generic || f.TakesRow) // in a body, x need not be one of those relations
+		if !o.Builtin && f.takes(1) && (!isColumn || takesVariable || slices.ContainsFunc(named, takesRow)) {
 			j.function(o, 1)
 		}
 	}
@@ -126,7 +126,9 @@ func (j *judge) body(o *object) {
 		j.writesAnything(name, "writes to tables that it does not name")
 	}
 	j.Sets |= body.Sets
-	j.MayAlter = j.MayAlter || body.Schema
+	j.dynamic = j.dynamic || body.Dynamic
+	j.quotesDDL = j.quotesDDL || body.QuotesDDL
+	j.MayAlter = j.MayAlter || body.Schema || j.dynamic && j.quotesDDL
 	j.OfServer = j.OfServer || body.OfServer
 	j.Perishable = j.Perishable || body.Perishable
 	j.AsksLastWrite = j.AsksLastWrite || body.AsksLastWrite

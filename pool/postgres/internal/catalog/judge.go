@@ -15,7 +15,7 @@ type Finding struct {
 	Class         pool.Class
 	Reads, Writes pool.Tables
 	Suspect       string         // the first function that is in doubt, or that sets state
-	Doubts        []native.Doubt // the first reason in the statement's own functions, and in each of its triggers
+	Doubts        []native.Doubt // the worst reason in the statement's own functions, and in each of its triggers
 	Temporary     bool           // it reaches one of the session's temporary objects
 	OfServer      bool           // a standby would answer it differently, or not at all
 	MayAlter      bool           // some function that it calls may change the schema
@@ -30,6 +30,7 @@ type Finding struct {
 	Perishable    bool              // see [classify.Verdict]
 	AsksLastWrite bool              // likewise
 	CachesIDs     bool              // some sequence of the database has a CACHE
+	WatchesDDL    bool              // the database has an event trigger
 }
 
 // Case is a statement to be judged.
@@ -67,6 +68,7 @@ func (c *Catalog) walk(s Case, missing map[key]bool) Finding {
 	j.scope = scope{role: s.Path.Role, setting: s.Path.Setting}
 	for _, o := range j.find(key{kind: database}) {
 		j.CachesIDs = o.Database.CachesIDs
+		j.WatchesDDL = o.Database.WatchesDDL
 	}
 	if j.text(s.Uses) != "" {
 		j.Unresolved = true
@@ -85,6 +87,9 @@ type judge struct {
 
 	scope  scope
 	caller string // the outermost function that is being looked into
+
+	dynamic   bool // some body runs a text that it builds or is given
+	quotesDDL bool // some body has a string that could be such a text, and change the schema
 }
 
 // scope is how the code that is being looked into runs.
@@ -134,7 +139,9 @@ func (j *judge) add(class pool.Class, what, why string) {
 		why = "sets connection state"
 	}
 	if class.Has(pool.Doubt | pool.State) {
-		j.explain(native.Doubt{Trigger: j.scope.trigger, What: cmp.Or(what, j.caller), Why: why, OnlyState: !class.Has(pool.Doubt)})
+		j.explain(native.Doubt{
+			Trigger: j.scope.trigger, What: cmp.Or(what, j.caller), Why: why, OnlyState: !class.Has(pool.Doubt), Pins: !j.scope.aside,
+		})
 	}
 	if j.scope.aside {
 		j.MaySetState = j.MaySetState || class.Has(pool.Doubt|pool.State)
@@ -150,7 +157,11 @@ func (j *judge) explain(d native.Doubt) {
 	at := slices.IndexFunc(j.Doubts, func(known native.Doubt) bool { return known.Trigger == d.Trigger })
 	if at < 0 {
 		j.Doubts = append(j.Doubts, d)
-	} else if j.Doubts[at].OnlyState && !d.OnlyState {
+		return
+	}
+	known := j.Doubts[at]
+	costsMore := d.Pins && !known.Pins || d.Pins == known.Pins && known.OnlyState && !d.OnlyState
+	if costsMore {
 		j.Doubts[at] = d
 	}
 }
@@ -235,7 +246,7 @@ func (j *judge) tree(t *tree) {
 	if t == nil {
 		return
 	}
-	j.add(t.class, "", "")
+	j.add(t.class, "", "may change the role or the search path") // nothing else puts a tree in doubt
 	j.OfServer = j.OfServer || t.ofServer
 	j.Sets |= t.sets
 	j.FoldsSettings = j.FoldsSettings || t.readsSettings && j.scope.folding

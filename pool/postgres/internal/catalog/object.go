@@ -22,6 +22,7 @@ type object struct {
 	Function *function
 	Database *struct {
 		CachesIDs   bool
+		WatchesDDL  bool
 		ColumnPages int // the size of pg_attribute
 	}
 }
@@ -79,7 +80,8 @@ type cascade struct {
 type function struct {
 	Language, Volatility, Signature string
 	Symbol                          string // its name in C
-	Converts, Variadic, Generic     bool
+	Converts, Variadic              bool
+	Generic, TakesRow               bool // its first argument may have any type, or has that of a row
 	Args, Optional                  int
 	FirstArg                        uint32
 	Defaults                        *tree    // of its arguments
@@ -139,6 +141,11 @@ func (f *function) setting(name string) (value string, ok bool) {
 		}
 	}
 	return "", false
+}
+
+// hides reports whether the server, for a call with so many arguments, passes over a function in a later schema because of this one.
+func (f *function) hides(later *function, args int) bool {
+	return args != classify.AnyCount && f.takes(args) && f.Signature == later.Signature && f.Variadic == later.Variadic
 }
 
 func (f *function) takes(args int) bool {

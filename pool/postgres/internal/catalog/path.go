@@ -8,21 +8,12 @@ import (
 
 // Path says where a session looks names up.
 type Path struct {
-	Schemas []string // in order
-	// Those follow from these two. A function may replace either one.
-	Role, Setting string
+	Role, Setting string // its current role and its search_path; a function may replace either one
+	Temporary     string // its own schema, if that may hold anything
 }
 
 // path returns the schemas in which the code that is being looked into finds its names.
 func (j *judge) path() (path []string) {
-	session := j.statement.Path
-	if j.scope.role == session.Role && j.scope.setting == session.Setting {
-		return session.Schemas
-	}
-	var temporary []string // the session's own schema, if it has one
-	if at := slices.IndexFunc(session.Schemas, isTemporary); at >= 0 {
-		temporary = session.Schemas[at : at+1]
-	}
 	names := sqltext.SplitList(j.scope.setting)
 	for _, implied := range []string{"pg_catalog", "pg_temp"} {
 		if !slices.Contains(names, implied) {
@@ -33,9 +24,10 @@ func (j *judge) path() (path []string) {
 		if name == "$user" {
 			name = j.scope.role
 		}
-		if name == "pg_temp" {
-			path = append(path, temporary...)
-		} else if name == "pg_catalog" || j.mayUse(name) {
+		switch temporary := j.statement.Path.Temporary; {
+		case name == "pg_temp" && temporary != "":
+			path = append(path, temporary)
+		case name == "pg_catalog", name != "pg_temp" && j.mayUse(name):
 			path = append(path, name)
 		}
 	}

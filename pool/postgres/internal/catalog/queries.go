@@ -50,7 +50,7 @@ func sourceOf(k kind) source {
 			AND pg_catalog.has_schema_privilege(pg_catalog.to_regrole(pg_catalog.quote_ident(w.name))::oid, oid, 'USAGE') OFFSET 0) o`}
 	}
 	return source{stamp: databaseStamp(), fields: `'Database', pg_catalog.json_build_object('CachesIDs', ` + cachesIDs + `,
-		'ColumnPages', pg_catalog.pg_relation_size('pg_catalog.pg_attribute') / 8192)`}
+		'WatchesDDL', ` + watchesDDL + `, 'ColumnPages', pg_catalog.pg_relation_size('pg_catalog.pg_attribute') / 8192)`}
 }
 
 // named finds objects by OID, or by schema and name. OFFSET 0 keeps the planner to one search of an index for each key.
@@ -92,7 +92,10 @@ func relationStamp() string {
 	}, ", ")
 }
 
-const cachesIDs = "EXISTS (SELECT FROM pg_catalog.pg_sequence WHERE seqcache > 1)"
+const (
+	cachesIDs  = "EXISTS (SELECT FROM pg_catalog.pg_sequence WHERE seqcache > 1)"
+	watchesDDL = "EXISTS (SELECT FROM pg_catalog.pg_event_trigger WHERE evtenabled <> 'D' AND evtevent <> 'login')"
+)
 
 // databaseStamp covers the small catalogs that any statement may depend on.
 func databaseStamp() string {
@@ -100,6 +103,7 @@ func databaseStamp() string {
 		versions("pg_namespace", "NOT nspname ^@ 'pg_'"),
 		versions("pg_cast", "x.oid >= 16384"),
 		versions("pg_constraint", "contypid >= 16384"),
+		watchesDDL,
 		cachesIDs,
 	}, ", ")
 }

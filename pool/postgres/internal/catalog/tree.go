@@ -95,7 +95,7 @@ func (t *tree) add(field string, number uint32, rest string) {
 			t.class |= pool.Locks
 			t.sets |= classify.CustomSettings
 			if !dottedText.MatchString(args[0]) {
-				t.sets |= classify.BuiltinSettings
+				t.class |= pool.Doubt // it may be the role or the search path
 			}
 			return
 		}

@@ -14,7 +14,7 @@ import (
 var ErrSettings = errors.New("the server has refused the settings")
 
 const (
-	lockPatience = 100 * time.Millisecond // how long a question waits for a lock
+	lockPatience = 10 * time.Millisecond // for a lock on the catalog; a caller may be waiting for the connection
 	undoQuestion = "ROLLBACK TO dblease_question"
 	endQuestion  = "RELEASE dblease_question"
 )

@@ -36,6 +36,7 @@ const (
 
 // consult fills in what the catalog says of a statement's names. Unless it may ask, it goes by what is known already.
 func (v *View) consult(ctx context.Context, s *Statement, mayAsk bool) (_ basis, err error) {
+	ask := v.asker(ctx) // its time runs from now, so a distant server's answer about the path may use it up
 	path := v.knownPath(s.version)
 	if path == nil && !mayAsk {
 		return unasked, nil
@@ -59,11 +60,11 @@ func (v *View) consult(ctx context.Context, s *Statement, mayAsk bool) (_ basis,
 		return unanswered, err
 	}
 	basis := shared
-	if !v.link.Idle() || path.temporary {
+	if !v.link.Idle() || path.Temporary != "" {
 		basis = unshared
 		known = v.unsharedCatalog(s.version)
 	}
-	err = known.Learn(v.asker(ctx), question)
+	err = known.Learn(ask, question)
 	if s.judgeBy(known, question) {
 		return basis, nil
 	}
@@ -148,7 +149,7 @@ func (v *View) ifFatal(ctx context.Context, err error) error {
 // other processes' changes. It fails only if the connection is lost or ctx has ended.
 func (v *View) KeepUp(ctx context.Context) (err error) {
 	trust, inTx := v.schema.Trust(), v.link.InTx()
-	if !inTx && v.unshared != nil && !v.path().temporary {
+	if !inTx && v.unshared != nil && v.path().Temporary == "" {
 		err = v.share(ctx)
 	}
 	// With steady traffic the upkeep is early enough. After a pause, a short check here spares this call the safe way.

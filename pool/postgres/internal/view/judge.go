@@ -128,6 +128,7 @@ func (v *View) complete(ctx context.Context, s *Statement) (shareable bool, err 
 	}
 	if basis > unanswered {
 		v.schema.cachesIDs.Store(s.Found.CachesIDs)
+		v.schema.watchesDDL.Store(s.Found.WatchesDDL)
 	}
 	s.private = basis <= unanswered || s.Found.Temporary
 	v.addHidden(s, basis)
@@ -146,7 +147,7 @@ func (v *View) addHidden(s *Statement, basis basis) {
 		hidden |= pool.Volatile // it will fail
 	case basis == unanswered && !slices.ContainsFunc(s.Uses, mayBeOwnFunction):
 		s.distrust(true)
-	case basis <= unanswered, redefines && s.Found.Own:
+	case basis <= unanswered, (redefines || s.SetsPath) && s.Found.Own: // its functions may find other names by then
 		hidden |= pool.Doubt
 	case redefines:
 		s.Opaque = true

@@ -2,18 +2,16 @@ package view
 
 import (
 	"context"
-	"strings"
 
 	"github.com/dblease/dblease/pool/postgres/internal/catalog"
 	"github.com/dblease/dblease/pool/postgres/internal/link"
 )
 
-// searchPath is the schemas in which a connection looks names up.
+// searchPath says where a connection looks names up.
 type searchPath struct {
 	catalog.Path
-	text      string   // the same as one string, to compare
-	temporary bool     // one of them is the connection's own
-	version   *version // under which it was asked; nil if it is not known
+	text    string   // its role and its setting as one string, to compare
+	version *version // under which it was asked; nil if it is not known
 }
 
 // lookup is what a holder has done that bears on how names are looked up.
@@ -60,10 +58,11 @@ func (v *View) path() *searchPath {
 }
 
 // alone reports whether the connection sees objects that no other does.
-func (v *View) alone(path *searchPath) bool { return path.temporary || v.changes.Altered() }
+func (v *View) alone(path *searchPath) bool { return path.Temporary != "" || v.changes.Altered() }
 
 func (v *View) askPath(ctx context.Context, current *version) (*searchPath, error) {
-	const query = "SELECT current_user, pg_catalog.current_setting('search_path'), pg_catalog.unnest(pg_catalog.current_schemas(true))"
+	const query = `SELECT current_user, pg_catalog.current_setting('search_path'),
+		(SELECT name FROM pg_catalog.unnest(pg_catalog.current_schemas(true)) name WHERE name ^@ 'pg_temp_' LIMIT 1)`
 	question := link.Question{Queries: []link.Step{{SQL: query}}, Limit: longestQuestion}
 	if v.settings.Path != "" && v.link.Idle() {
 		question.Settings = v.settings.Local
@@ -72,23 +71,14 @@ func (v *View) askPath(ctx context.Context, current *version) (*searchPath, erro
 	if err != nil {
 		return nil, err
 	}
-	rows := results[0].Rows // pg_catalog is always among them
+	row := results[0].Rows[0]
 	path := v.path()
-	*path = searchPath{version: current, Path: catalog.Path{Role: string(rows[0][0]), Setting: string(rows[0][1])}}
+	*path = searchPath{version: current, Path: catalog.Path{Role: string(row[0]), Setting: string(row[1])}}
 	path.text = path.Role + "\x00" + path.Setting + "\x00"
-	for _, row := range rows {
-		name := string(row[2])
-		switch {
-		case !strings.HasPrefix(name, "pg_temp_"):
-			path.text += name + "\x00"
-		case v.pathSet || v.schema.options.SetsUp:
-			path.temporary = true
-		default:
-			continue // an earlier holder made it, and the reset has emptied it
-		}
-		path.Schemas = append(path.Schemas, name)
+	if v.pathSet || v.schema.options.SetsUp { // otherwise an earlier holder made any such schema, and the reset has emptied it
+		path.Temporary = string(row[2])
 	}
-	if path == &v.tenantPath && !path.temporary {
+	if path == &v.tenantPath && path.Temporary == "" {
 		current.Known.paths.Add(v.settings.Path, *path)
 	}
 	return path, nil

@@ -33,11 +33,12 @@ type Options struct {
 // Schema is what the connections of a pool have learnt. Goroutines may share it.
 type Schema struct {
 	*schema.Watch[knowledge]
-	options   Options
-	cachesIDs atomic.Bool
-	inline    brake // on the questions that holders ask
-	upkeep    upkeep
-	warn      atomic.Pointer[func(code string)]
+	options    Options
+	cachesIDs  atomic.Bool
+	watchesDDL atomic.Bool // the database has an event trigger, which even DDL on temporary objects fires
+	inline     brake       // on the questions that holders ask
+	upkeep     upkeep
+	warn       atomic.Pointer[func(code string)]
 }
 
 // NewSchema returns a schema of which nothing is known.
@@ -117,7 +118,7 @@ func (v *View) Follow(s *Statement) {
 	case s.Class.Has(pool.Write):
 		v.changes.Add(s.version, s.Found.Writes)
 	}
-	v.followDeferred(s)
+	v.followOtherTriggers(s)
 	v.NoteDrift(s)
 	v.ranUnreadCode = v.ranUnreadCode || v.drift.lasting.Has(Unseen)
 	v.pathInDoubt = v.pathInDoubt || s.Class.Has(pool.Doubt)
@@ -138,10 +139,11 @@ func (v *View) Follow(s *Statement) {
 	}
 }
 
-// followDeferred assumes the worst of a deferred trigger if the search path changes before the commit that runs it.
-func (v *View) followDeferred(s *Statement) {
+// followOtherTriggers assumes the worst of triggers that no verdict covers: an event trigger, and a deferred trigger whose search path
+// changes before the commit that runs it.
+func (v *View) followOtherTriggers(s *Statement) {
 	v.deferred = v.deferred || s.Found.Defers
-	if v.deferred && (s.SetsPath || s.Replans) {
+	if v.deferred && (s.SetsPath || s.Replans) || s.Replans && v.schema.watchesDDL.Load() {
 		v.changes.Add(s.version, pool.AllTables())
 		v.RequireReset()
 	}
@@ -207,7 +209,7 @@ func (v *View) Settle() (untidy bool) {
 
 // Tidy is KeepUp for a holder that is leaving, and whose temporary objects are about to go.
 func (v *View) Tidy(ctx context.Context) error {
-	v.ownPath.temporary = false
+	v.ownPath.Temporary = ""
 	return v.KeepUp(ctx)
 }
 
