@@ -43,11 +43,18 @@ type Busy struct {
 	Waited time.Duration
 	Holder *Holder // nil when the holder is not known to be in this process
 	Err    error   // the driver's error, if the engine was reached
+	// Shed means that the wait for SQLite's write lock was cut short. Writers that had waited longer were hanging up before
+	// their work was done.
+	Shed bool
 }
 
 // Error names the holder, and gives only the code of the driver's error, whose text may quote data.
 func (e *Busy) Error() string {
 	text := fmt.Sprintf("%v after %v", ErrBusy, round(e.Waited))
+	if e.Shed {
+		return text + ": more writes are arriving than the database can take. This one was shed before the timeout, because " +
+			"writers that wait longer hang up before they are done. Try again later, and keep transactions short"
+	}
 	if e.Holder != nil {
 		return fmt.Sprintf("%s: the write lock is held by %v. Keep transactions short, and inside InTx write "+
 			"through the context that it passes; or raise DATABASE_BUSY_TIMEOUT_MS", text, e.Holder)

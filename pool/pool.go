@@ -66,7 +66,7 @@ type Info struct {
 type Stats struct {
 	Size, Open, InUse, Waiting int           // levels
 	Checkouts, Timeouts, Busy  uint64        // totals since Open
-	Shed                       uint64        // the Timeouts that came early, because callers were hanging up
+	Shed                       uint64        // the Timeouts and Busy errors that came early, because callers were hanging up
 	Waits                      uint64        // for a connection, whatever came of them; total since Open
 	WaitTime                   time.Duration // for a connection; total since Open
 	WriteWaitTime              time.Duration // in the queue for SQLite's write lock; likewise

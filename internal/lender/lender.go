@@ -2,8 +2,8 @@
 // lender for its connections, and SQLite has a second one, with a single slot, for its write lock.
 //
 // It guarantees that a slot has one borrower at a time, that no slot stays free while anyone waits, and that every wait ends:
-// with a slot, with its context, at the Timeout, or at Close. It refuses a waiter sooner only while callers are seen to hang
-// up. It knows nothing of connections or SQL.
+// with a slot, with its context, at the Timeout, or at Close. It serves out of order, or refuses a waiter sooner, only while work
+// that has waited is being cut short; see shed.go. It knows nothing of connections or SQL.
 package lender
 
 import (
@@ -40,18 +40,65 @@ type Ticket struct {
 	Blocked atomic.Bool
 
 	// These belong to whoever calls Take and Return, and to the lender while that caller waits.
-	slot   int
-	begun  bool          // it has had a slot
-	first  time.Duration // when it asked for its first
-	waited time.Duration // how long it waited for the slot that it has, if that is its first
-	group  *group
+	slot  int
+	group *group
+	own   work
+	main  *Ticket // for which this one stands in a second queue, or nil
+	other *work   // what the tickets that stand for this one have done; nil until there is one
+}
+
+// work is what a borrower has done with one lender, over all its loans.
+type work struct {
+	lender    *Lender       // nil until it has had a slot
+	first     time.Duration // when it asked for its first, which gives its place in the queue
+	started   time.Duration // when it got that
+	firstWait time.Duration
+	waited    time.Duration // for all of them
+	held      time.Duration
+}
+
+func (w *work) begun() bool { return w.lender != nil }
+
+func (t *Ticket) work() *work {
+	if t.main != nil {
+		return t.main.other
+	}
+	return &t.own
+}
+
+// StandFor makes a new ticket a part of the work of one that borrows from another lender.
+func (t *Ticket) StandFor(main *Ticket) {
+	if main.other == nil {
+		main.other = new(work)
+	}
+	t.main = main
+	t.Borrower = main.Borrower
+}
+
+// End says that the borrower is done, with this ticket and those that stood for it. cutShort says that its caller gave up before
+// all its statements had run.
+func (t *Ticket) End(cutShort bool) {
+	for _, w := range [...]*work{&t.own, t.other} {
+		if w != nil && w.begun() {
+			w.lender.end(w, cutShort)
+		}
+	}
+}
+
+func (l *Lender) end(w *work, cutShort bool) {
+	if w.waited < longWait && !l.suspicious.Load() {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.head != nil {
+		l.shedder.note(w, cutShort, l.Now())
+		l.suspicious.Store(l.shedder.phase != calm)
+	}
 }
 
 // Slot returns the slot that the ticket holds, or held last.
 func (t *Ticket) Slot() int { return t.slot }
-
-// WaitedLong reports whether the lender wants to know if the ticket's caller hangs up.
-func (t *Ticket) WaitedLong() bool { return t.waited >= longWait }
 
 // Ask is one request for a slot.
 type Ask struct {
@@ -71,9 +118,8 @@ const (
 
 // Leaving says how a slot comes back.
 type Leaving struct {
-	Early  bool // it leaves a borrower that is not done, for the sake of an urgent waiter
-	HungUp bool // its caller gave up while it was held
-	Held   time.Duration
+	Early bool // it leaves a borrower that is not done, for the sake of an urgent waiter
+	Held  time.Duration
 }
 
 // Config describes a lender.
@@ -100,7 +146,9 @@ type Lender struct {
 	closing sync.Once
 	waiters sync.Pool    // of *waiter
 	urgent  atomic.Int32 // counts the waiters with an urgent ticket
-	_       [128]byte    // keeps what a busy queue writes away from what every statement reads
+	// suspicious says that the shedder is not calm, and so must also hear of work that has not waited long.
+	suspicious atomic.Bool
+	_          [128]byte // keeps what a busy queue writes away from what every statement reads
 
 	// waiting counts the waiters, plus one after Shut. A waiter raises it and then looks for a free slot; whoever frees a slot
 	// then looks at it. So one of the two always sees the other.
@@ -142,9 +190,9 @@ func (l *Lender) Config() *Config { return &l.cfg }
 // TryTake gives the ticket a slot if one is free and nobody waits for it, and reports whether it did.
 func (l *Lender) TryTake(ctx context.Context, t *Ticket, now time.Duration) bool {
 	t.group, _ = ctx.Value(groupKey{}).(*group)
-	t.waited = 0
-	if !t.begun {
-		t.first = now
+	w := t.work()
+	if !w.begun() {
+		w.first = now
 	}
 	if l.waiting.Load() != 0 {
 		return false
@@ -152,7 +200,7 @@ func (l *Lender) TryTake(ctx context.Context, t *Ticket, now time.Duration) bool
 	slot, ok := l.free.Get()
 	if ok {
 		l.lend(slot, t)
-		t.begun = true
+		w.begin(l, now, 0)
 	}
 	return ok
 }
@@ -164,16 +212,23 @@ func (l *Lender) Take(ctx context.Context, t *Ticket, ask Ask) error {
 	}
 	err := l.wait(ctx, t, ask)
 	waited := l.Now() - ask.Since
+	t.work().waited += waited
 	if err != nil {
 		l.waitedInVain.Add(int64(waited))
 		return l.Explain(err, ask.Since)
 	}
 	l.slots[t.slot].waitedFor.Add(int64(waited))
-	if !t.begun {
-		t.waited = waited
-	}
-	t.begun = true
+	t.work().begin(l, ask.Since+waited, waited)
 	return nil
+}
+
+// begin follows the grant of a slot.
+func (w *work) begin(l *Lender, now, waited time.Duration) {
+	if !w.begun() {
+		w.lender = l
+		w.started = now
+		w.firstWait = waited
+	}
 }
 
 func (l *Lender) lend(slot int, t *Ticket) {
@@ -187,6 +242,7 @@ func (l *Lender) lend(slot int, t *Ticket) {
 func (l *Lender) Return(t *Ticket, how Leaving) {
 	l.slots[t.slot].ticket.Store(nil)
 	t.group.add(-1)
+	t.work().held += how.Held
 	inHand := l.waiting.Load() != 0
 	if !inHand {
 		l.free.Put(t.slot)
@@ -196,9 +252,6 @@ func (l *Lender) Return(t *Ticket, how Leaving) {
 	}
 
 	l.mu.Lock()
-	if t.WaitedLong() && l.head != nil {
-		l.shedder.note(t.waited, how.Held, how.HungUp)
-	}
 	var next *waiter
 	if inHand {
 		next = l.passLocked(t.slot, how.Early)

@@ -69,7 +69,7 @@ func (l *Lender) rank(t *Ticket, ask Ask) time.Duration {
 	case First:
 		return math.MinInt64
 	}
-	return max(t.first, ask.Since-max(l.cfg.Timeout, 0))
+	return max(t.work().first, ask.Since-max(l.cfg.Timeout, 0))
 }
 
 // enqueue reports whether w has to wait.
@@ -82,6 +82,14 @@ func (l *Lender) enqueue(w *waiter) bool {
 		return false
 	}
 	first := l.head == nil // otherwise whoever frees a slot sees that someone waits
+	if first {
+		l.shedder = newShedder(l.cfg.Size, w.since)
+	} else if l.shedder.phase == trial && l.onTrialLocked(w) {
+		w.rank = min(w.rank, max(l.head.rank, math.MinInt64+1)-1)
+	}
+	if !w.ticket.work().begun() {
+		l.shedder.sample.arrived++
+	}
 	l.insertLocked(w)
 	if first && l.offerFreeLocked() == w {
 		return false
@@ -93,6 +101,16 @@ func (l *Lender) enqueue(w *waiter) bool {
 	}
 	return true
 }
+
+// onTrialLocked reports whether w goes on with work that has begun in the trial. That must come first, since the trial is to show what
+// becomes of work that does not wait.
+func (l *Lender) onTrialLocked(w *waiter) bool {
+	work := w.ticket.work()
+	return work.begun() && work.started >= l.shedder.since && w.since-work.started < l.cfg.Timeout
+}
+
+// mayShed reports whether a waiter asks for work that has not begun, and is not a job runner's.
+func (w *waiter) mayShed() bool { return !w.ticket.work().begun() && w.ticket.group == nil }
 
 // offerFreeLocked gives a free slot, if there is one, to the next waiter. It answers that waiter, and returns it.
 func (l *Lender) offerFreeLocked() *waiter {
@@ -135,7 +153,8 @@ func (l *Lender) passLocked(slot int, early bool) *waiter {
 }
 
 // nextLocked decides who gets the next slot. If it was taken from a borrower that is not done, an urgent waiter comes first.
-// Then comes a job runner's waiter whose group has less than a quarter of the slots, and then the head of the queue.
+// Then comes a job runner's waiter whose group has less than a quarter of the slots, and then the head of the queue. In the
+// shedder's trial, the tail takes the place of a head that could be shed.
 func (l *Lender) nextLocked(early bool) *waiter {
 	if early && l.Wanted() {
 		for w := l.head; w != nil; w = w.next {
@@ -148,6 +167,9 @@ func (l *Lender) nextLocked(early bool) *waiter {
 		if int(w.ticket.group.held.Load()) < l.cfg.Size/4 {
 			return w
 		}
+	}
+	if l.shedder.phase == trial && l.head.mayShed() {
+		return l.tail
 	}
 	return l.head
 }
@@ -210,8 +232,9 @@ func (l *Lender) removeLocked(w *waiter) {
 	if w.ticket.group != nil {
 		l.grouped = slices.DeleteFunc(l.grouped, func(other *waiter) bool { return other == w })
 	}
-	if l.head == nil {
-		l.shedder = shedder{}
+	if l.head == nil && l.shedder.phase != calm {
+		l.shedder.phase = calm
+		l.suspicious.Store(false)
 	}
 	w.ticket = nil
 }
@@ -243,16 +266,29 @@ func (l *Lender) timeoutLocked(shed bool) error {
 // expireLocked refuses the waiters whose time is up.
 func (l *Lender) expireLocked() {
 	now := l.Now()
-	limit := min(cmp.Or(l.shedder.limit, l.cfg.Timeout), l.cfg.Timeout)
-	var next *waiter
-	for w := l.head; w != nil && w.rank <= now-limit; w = next { // a rank is never later than its wait began
-		next = w.next
-		mayShed := !w.ticket.begun && w.ticket.group == nil
-		switch {
-		case now-w.since >= l.cfg.Timeout:
-			l.refuseLocked(w, l.timeoutLocked(false))
-		case now-w.since >= limit && mayShed:
+	for _, w := range l.olderLocked(now - l.cfg.Timeout) {
+		l.refuseLocked(w, l.timeoutLocked(false))
+	}
+	if l.shedder.phase != shedding {
+		return
+	}
+	old := l.olderLocked(now - l.shedder.limit)
+	if !l.shedder.refuses(l.totals.Waiting - len(old)) {
+		return
+	}
+	for _, w := range old {
+		if w.mayShed() {
 			l.refuseLocked(w, l.timeoutLocked(true))
 		}
 	}
+}
+
+// olderLocked returns those who have waited since a given time or longer.
+func (l *Lender) olderLocked(since time.Duration) (older []*waiter) {
+	for w := l.head; w != nil && w.rank <= since; w = w.next { // a rank is never later than its wait began
+		if w.since <= since {
+			older = append(older, w)
+		}
+	}
+	return older
 }

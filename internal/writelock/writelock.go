@@ -2,7 +2,7 @@
 // poll, and an unlucky one starves. With this in front, that lock only keeps other processes out.
 //
 // It guarantees that one place has the lock at a time, that places get it in the order in which they were made, and that all the
-// waits of one place share one timeout.
+// waits of one place share one timeout. Under overload it sheds as any lender does.
 package writelock
 
 import (
@@ -33,14 +33,16 @@ type Place struct {
 	writer *lender.Ticket // with which the writer holds, or will hold, a connection
 	ticket lender.Ticket
 	since  time.Duration
-	ready  bool // it has the lock
-	kept   bool // a connection has taken it over
+	got    time.Duration // when it got the lock
+	ready  bool          // it has the lock
+	kept   bool          // a connection has taken it over
 }
 
 // Join makes a place, which has the lock at once if that is free.
 func (l *Lock) Join(writer *lender.Ticket) *Place {
 	p := &Place{lock: l, writer: writer, since: l.queue.Now()}
-	p.ticket.Borrower = writer.Borrower
+	p.got = p.since
+	p.ticket.StandFor(writer)
 	p.ready = l.queue.TryTake(context.Background(), &p.ticket, p.since)
 	return p
 }
@@ -60,8 +62,9 @@ func (p *Place) Wait(ctx context.Context) error {
 	err := p.lock.queue.Take(ctx, &p.ticket, lender.Ask{Since: p.since, Rank: lender.ByRequest})
 	p.writer.Blocked.Store(false)
 	p.ready = err == nil
-	if errors.Is(err, dberrors.ErrConnectionTimeout) {
-		return &dberrors.Busy{Waited: p.Age(), Holder: p.lock.Owner()}
+	p.got = p.lock.queue.Now()
+	if timeout, ok := errors.AsType[*dberrors.ConnectionTimeout](err); ok {
+		return &dberrors.Busy{Waited: p.Age(), Holder: p.lock.Owner(), Shed: timeout.Shed}
 	}
 	return err
 }
@@ -70,7 +73,7 @@ func (p *Place) Wait(ctx context.Context) error {
 func (p *Place) Pass() {
 	if p.ready {
 		p.ready = false
-		p.lock.queue.Return(&p.ticket, lender.Leaving{})
+		p.lock.queue.Return(&p.ticket, lender.Leaving{Held: p.lock.queue.Now() - p.got})
 	}
 }
 

@@ -276,7 +276,7 @@ func (c *conn) clearWay(ctx context.Context, s *statement, args []driver.NamedVa
 		c.queryOnly = c.queryOnly || c.value("PRAGMA query_only") == int64(0)
 		err = c.run("PRAGMA query_only = on")
 	case c.writing != nil || c.writesMain(s, args):
-		err = c.lock(ctx)
+		err = c.lock(ctx, s.query != "") // Raw has no text, and may only read
 		if err == nil {
 			c.owe()
 		}

@@ -52,8 +52,9 @@ type Pool struct {
 	keysRefused atomic.Bool // the last PRAGMA foreign_keys asked for OFF, and did not run
 
 	// Guarded by the write lock.
-	walTrim int64     // the WAL size at which to trim it
-	walSeen time.Time // when its size was last read
+	turnstile turnstile
+	walTrim   int64     // the WAL size at which to trim it
+	walSeen   time.Time // when its size was last read
 }
 
 // Open opens the database that cfg.URL names, and creates the file if there is none.
@@ -184,6 +185,7 @@ func (p *Pool) Stats() pool.Stats {
 	stats, writers := pool.StatsOf(p.slots), p.writeLock.Stats()
 	stats.Open = int(p.open.Load())
 	stats.Busy = p.busy.Load() + writers.Timeouts
+	stats.Shed += writers.Shed
 	stats.WriteWaitTime = writers.WaitTime
 	return stats
 }
@@ -199,6 +201,7 @@ func (p *Pool) finish() {
 		c.close()
 	}
 	p.sync.close()
+	p.turnstile.close()
 	if p.tempDir != "" {
 		_ = os.RemoveAll(p.tempDir) // the system clears its temporary folder in the end
 	}

@@ -53,7 +53,7 @@ func (c *conn) begin(ctx context.Context, depth int, opts sql.TxOptions) error {
 
 // beginImmediate takes the write lock first, because a transaction that asks for it after reading can fail at once.
 func (c *conn) beginImmediate(ctx context.Context) error {
-	if err := c.lock(ctx); err != nil {
+	if err := c.lock(ctx, true); err != nil {
 		return err
 	}
 	var err error

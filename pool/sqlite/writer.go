@@ -8,8 +8,9 @@ import (
 // negligibleWait is the time in the writer queue that is not worth taking off the engine's own wait.
 const negligibleWait = 10 * time.Millisecond
 
-// lock queues for the pool's write lock, which the connection keeps until its transaction ends.
-func (c *conn) lock(ctx context.Context) error {
+// lock queues for the pool's write lock, which the connection keeps until its transaction ends. If it is sure to write, it also
+// waits for its turn among other processes.
+func (c *conn) lock(ctx context.Context, sure bool) error {
 	place := c.offered
 	c.offered = nil
 	c.queued = time.Now()
@@ -22,7 +23,11 @@ func (c *conn) lock(ctx context.Context) error {
 	if err := place.Wait(ctx); err != nil {
 		return err
 	}
-	if err := c.pool.sync.failure(); err != nil {
+	err := c.pool.sync.failure()
+	if err == nil && sure && c.pool.watchesWAL && c.pool.walPath != "" {
+		place.Contend(func() { err = c.pool.turnstile.enter(ctx, c.pool.walPath, c.busyTimeout-place.Age()) })
+	}
+	if err != nil {
 		place.Pass()
 		return err
 	}
@@ -45,6 +50,7 @@ func (c *conn) restoreBusyTimeout() {
 
 func (c *conn) unlock() {
 	if c.writing != nil {
+		c.pool.turnstile.leave()
 		c.writing.Pass()
 		c.writing = nil
 	}

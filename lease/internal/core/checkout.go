@@ -24,8 +24,7 @@ type checkout struct {
 
 	inTx, broken, unsent bool // from the last [pool.Outcome]
 
-	cancelled bool        // a call has failed because its context ended
-	watch     *time.Timer // for LongHold
+	watch *time.Timer // for LongHold
 }
 
 // history says how far a connection has been used since its checkout or its last reset.
@@ -71,6 +70,9 @@ func (h *Holder) tryConnect(ctx context.Context) bool {
 func (h *Holder) Await(c *Call) (now time.Duration, err error) {
 	if h.conn == nil {
 		err = h.connect(c, c.Start)
+	}
+	if err != nil {
+		h.noteFailure(c.Ctx)
 	}
 	return max(c.Start, h.idleSince), err
 }
@@ -149,9 +151,6 @@ func (h *Holder) release(early bool) {
 	}
 	use := h.noteRelease()
 	how := lender.Leaving{Early: early, Held: use.Held}
-	if h.ticket.WaitedLong() {
-		how.HungUp = h.cancelled || h.lease != nil && h.lease.gaveUp()
-	}
 	dirty := h.dirty()
 	h.checkout = checkout{}
 	defer h.source.Slots.Return(&h.ticket, how) // also when a hook panics

@@ -140,6 +140,9 @@ func (s *Stream) fill(r *values.Result, abort bool, read func(*values.Result)) {
 		out := r.Close(s.src, abort)
 		h.stream = nil
 		failure := cmp.Or(r.CloseErr, r.Err)
+		if failure != nil {
+			h.noteFailure(s.ctx)
+		}
 		if err := h.conclude(c, out, failure); err != failure {
 			r.Err = err
 			r.CloseErr = err
