@@ -17,7 +17,7 @@ conformance:
 soak:
 	DBLEASE_SOAK=1 $(WITH_POSTGRES) sh -ec '$(TEST) -v -run Generated ./internal/oracle; \
 		$(TEST) -tags soak -v -run "$(RANDOMISED)|MemoryStaysFlat" ./internal/conformance; \
-		$(TEST) -tags soak -run "ThreeProcesses|AJobCostsTheSame" ./lease/jobs; cd internal/peers; $(TEST) -v ./faults'
+		$(TEST) -v -run NeverHurts ./lease; $(TEST) -tags soak -run "ThreeProcesses|AJobCostsTheSame" ./lease/jobs; cd internal/peers; $(TEST) -v ./faults'
 
 bench:
 	cd internal/peers && go run ./compare $(ARGS)

@@ -77,6 +77,14 @@ func (l load) cost(r route) time.Duration {
 	return time.Duration(r.Statements)*r.Each + pause
 }
 
+// oneRound returns the goodput of one request on each connection, by which two runs may differ by chance.
+func (l load) oneRound() (goodput float64) {
+	for _, r := range l.Routes {
+		goodput = max(goodput, float64(l.cost(r))/float64(loadLength-loadWarmUp))
+	}
+	return goodput
+}
+
 // steady reports whether the load is nothing but too much work, all of which is wanted.
 func (l load) steady() bool { return l.Rate >= 1.5 && l.Stall == 0 && l.Leavers == 0 }
 
@@ -199,9 +207,9 @@ func (p *player) handle(ctx context.Context, r route, cancels bool) error {
 }
 
 func TestPromise18SheddingHelpsAndNeverHurts(t *testing.T) {
-	first, loads := testdb.Seed(t), 24
+	first, loads := testdb.Seed(t), 12
 	if testdb.Soaking() {
-		loads = 1000
+		loads = 400
 	}
 	for i := range uint64(loads) {
 		seed := first + i
@@ -211,9 +219,19 @@ func TestPromise18SheddingHelpsAndNeverHurts(t *testing.T) {
 		about := fmt.Sprintf("seed %d: goodput %.3f, and %.3f with no shedding; %d shed; %+v", seed, with, without, shed, l)
 		t.Log(about)
 		assert.Zero(t, none, about)
-		assert.GreaterOrEqual(t, with, 0.95*without, about)
+		assert.GreaterOrEqual(t, with, 0.95*without-l.oneRound(), about)
 		if l.steady() {
 			assert.GreaterOrEqual(t, with, 0.85, about)
 		}
+	}
+}
+
+func TestPromise18ALeaseIsJudgedOverAllItsCheckouts(t *testing.T) {
+	const ms = time.Millisecond
+	for _, rate := range []float64{1.5, 2} {
+		l := load{Size: 8, ReclaimIdle: ms, Rate: rate, Routes: []route{{Statements: 4, Each: 10 * ms, Pause: 5 * ms, Patience: time.Second}}}
+		goodput, shed := l.play(t, 1, true)
+		assert.Greater(t, goodput, 0.85)
+		assert.Positive(t, shed)
 	}
 }

@@ -164,6 +164,54 @@ func TestPromise18NobodyIsRefusedEarlyWhileCallersWait(t *testing.T) {
 	})
 }
 
+func TestPromise18ABurstIsNotRefusedForWhatOthersCancel(t *testing.T) {
+	statements := func(ctx context.Context, s *simulation, n int) (err error) {
+		for ; n > 0 && err == nil; n-- {
+			_, err = s.ExecContext(ctx, "read")
+		}
+		return err
+	}
+	for name, handle := range map[string]func(ctx context.Context, s *simulation, n int, hangUp func()){
+		"a handler cancels its second query": func(ctx context.Context, s *simulation, n int, _ func()) {
+			if child, cancel := context.WithCancel(ctx); n%3 == 0 {
+				time.AfterFunc(time.Millisecond, cancel)
+				_ = statements(child, s, 1)
+			} else {
+				cancel()
+			}
+		},
+		"a handler works on after its client has gone": func(ctx context.Context, s *simulation, _ int, hangUp func()) {
+			hangUp()
+			_ = statements(context.WithoutCancel(ctx), s, 1)
+		},
+		"it does so with the client's context": func(ctx context.Context, s *simulation, _ int, hangUp func()) {
+			hangUp()
+			_ = statements(ctx, s, 1)
+		},
+		"some clients leave a slow page": func(ctx context.Context, s *simulation, n int, hangUp func()) {
+			if n%20 == 0 {
+				time.AfterFunc(400*time.Millisecond, hangUp)
+				_ = statements(ctx, s, 1000)
+			}
+		},
+	} {
+		simulate(t, name, pool.Config{}, 0, func(t *testing.T, s *simulation) {
+			for n := range 900 {
+				s.requests.Go(func() {
+					ctx, hangUp := context.WithCancel(context.Background())
+					defer hangUp()
+					assert.NoError(t, s.Run(ctx, "request", func(ctx context.Context) error {
+						defer handle(ctx, s, n, hangUp)
+						return statements(ctx, s, 2)
+					}))
+				})
+				<-time.After(300 * time.Microsecond)
+			}
+			s.requests.Wait()
+		})
+	}
+}
+
 func TestPromise18WorkThatHasBegunComesFirst(t *testing.T) {
 	simulate(t, "calls with no lease", pool.Config{Timeout: 500 * time.Millisecond}, 0, func(t *testing.T, s *simulation) {
 		for i := range 8 {

@@ -3,12 +3,17 @@ package conformance
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/dblease/dblease"
+	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/pool"
 )
@@ -66,4 +71,57 @@ func TestPromise18PinnedWritersCannotDeadlockOneWithNoConnection(t *testing.T) {
 	first.Release()
 	writers.Wait()
 	require.Len(t, f.names(), 6)
+}
+
+// slowWrite is a transaction that keeps the write lock for a while.
+func (f *fixture) slowWrite(ctx context.Context, length time.Duration) error {
+	return f.InTx(ctx, nil, func(ctx context.Context) error {
+		time.Sleep(length)
+		return f.try(ctx, "UPDATE users SET name = name")
+	})
+}
+
+func TestPromise18TheQueueForTheWriteLockSheds(t *testing.T) {
+	f := open(t, testdb.SQLite, pool.Config{})
+	err := testdb.Flood(t, func(ctx context.Context) error {
+		return f.Run(ctx, "request", func(ctx context.Context) error { return f.slowWrite(ctx, 10*time.Millisecond) })
+	})
+	var busy *dberrors.Busy
+	require.ErrorAs(t, err, &busy)
+	require.True(t, busy.Shed)
+	require.True(t, dberrors.Retryable(err))
+	require.Positive(t, f.LeaseStats().Shed)
+	require.Equal(t, f.LeaseStats().Shed, f.LeaseStats().Busy)
+}
+
+func TestPromise15PoolsOnOneFileTakeTurnsToWrite(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux has the locks for this")
+	}
+	t.Parallel()
+	f := open(t, testdb.SQLite, pool.Config{})
+	other, err := dblease.Open(t.Context(), pool.Config{URL: testdb.With(f.url, "_sync=off"), BusyTimeout: 30 * time.Second})
+	require.NoError(t, err)
+	defer other.Close()
+	var transactions atomic.Int64
+	var stop atomic.Bool
+	var writers sync.WaitGroup
+	defer writers.Wait()
+	defer stop.Store(true)
+	for range 2 { // so that one always waits for the other
+		writers.Go(func() {
+			for !stop.Load() {
+				assert.NoError(t, f.slowWrite(context.Background(), 20*time.Millisecond))
+				transactions.Add(1)
+			}
+		})
+	}
+	const writes = 20
+	for i := range writes {
+		before := transactions.Load()
+		testdb.Until(t, "the first pool has had its turn", func() bool { return transactions.Load() > before })
+		_, err := other.Exec(addUser, fmt.Sprint("other", i))
+		require.NoError(t, err)
+		require.Less(t, transactions.Load(), int64(10*writes), "the other pool waits for more than its turn")
+	}
 }

@@ -3,9 +3,11 @@ package clients
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
@@ -19,9 +21,11 @@ import (
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/dblease/dblease"
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/lease/leaseotel"
+	"github.com/dblease/dblease/pool"
 )
 
 // scraped returns the option for a DB, and a function that gives the lines that Prometheus would scrape from it.
@@ -137,4 +141,22 @@ func TestOpenTelemetrySpans(t *testing.T) {
 		assert.Equal(t, codes.Error, spans[1].Status().Code)
 		assert.Contains(t, spans[1].Attributes(), attribute.String("db.response.status_code", b.Pick("2067", "23505")))
 	})
+}
+
+func TestOpenTelemetryCountsShedRequests(t *testing.T) {
+	for _, b := range []testdb.Backend{testdb.SQLite, testdb.Postgres} { // they queue for the write lock, and for a connection
+		option, scrape := scraped(t)
+		db, err := dblease.Open(t.Context(), pool.Config{URL: b.URL(t), Size: 2}, option, lease.WithLogger(slog.New(slog.DiscardHandler)))
+		require.NoError(t, err)
+		require.Equal(t, "0", sample(t, scrape(), "dblease_connection_shed_total"))
+		require.Error(t, testdb.Flood(t, func(ctx context.Context) error {
+			return db.InTx(ctx, nil, func(ctx context.Context) error {
+				time.Sleep(20 * time.Millisecond)
+				return db.GetContext(ctx, new(int), "SELECT 1")
+			})
+		}))
+		require.Positive(t, db.LeaseStats().Shed)
+		require.Equal(t, fmt.Sprint(db.LeaseStats().Shed), sample(t, scrape(), "dblease_connection_shed_total"))
+		require.NoError(t, db.Close())
+	}
 }

@@ -78,7 +78,7 @@ func count(outcomes []outcome, keep func(outcome) bool) (n float64) {
 }
 
 func served(o outcome) bool  { return o.err == nil }
-func refused(o outcome) bool { return errors.Is(o.err, dberrors.ErrConnectionTimeout) }
+func refused(o outcome) bool { return dberrors.Retryable(o.err) }
 
 func p99(outcomes []outcome) time.Duration {
 	sorted := slices.SortedFunc(slices.Values(outcomes), func(a, b outcome) int { return cmp.Compare(a.took, b.took) })
@@ -109,23 +109,11 @@ func (s *suite) overload() {
 	defer func() { check(errors.Join(db.Close(), hasty.Close(), std.Close())); conns.Close() }()
 	ours := sqlService("dblease", db)
 	native := service{"pgxpool", unleased, func(ctx context.Context, query string) error { _, err := conns.Exec(ctx, query); return err }}
-	capacity := 0.0
-	for _, service := range []service{native, ours, native, ours} { // the best closed loop, once the pools are warm
-		rate, _ := (&suite{slice: time.Second}).measure(entrant{clients: 2 * poolSize, work: func(ctx context.Context, _ int) error {
-			return service.fourStatements(ctx, new(outcome))
-		}})
-		capacity = max(capacity, rate)
-	}
+	capacity := max(capacityOf(native.fourStatements), capacityOf(ours.fourStatements))
 	fmt.Printf("\nOverload: capacity is %.0f requests a second\n", capacity)
 	for _, times := range []float64{2, 10} {
 		for _, service := range []service{ours, sqlService("sqlx", std), native} {
-			all := arrive(times*capacity, 7*time.Second, time.Second, service.fourStatements)
-			late := all[len(all)*4/7:]
-			finished := count(all, func(o outcome) bool {
-				return served(o) && o.began+o.took > 4*time.Second && o.began+o.took < 7*time.Second
-			})
-			fmt.Printf("  %2.0f times, %-8s goodput %3.0f%%; of the rest, %3.0f%% got ConnectionTimeout\n", times, service.name,
-				100*finished/3/capacity, 100*count(late, refused)/(float64(len(late))-count(late, served)))
+			goodput(service.name, times, capacity, service.fourStatements)
 		}
 	}
 	burst := arrive(1e6, time.Duration(3*capacity)*time.Microsecond, time.Minute, ours.fourStatements)
@@ -135,6 +123,67 @@ func (s *suite) overload() {
 	s.manyRefusals()
 	s.queuedWriters()
 	slowNeighbour(server.URL(), std)
+	s.overloadWithPauses(server.URL())
+	s.overloadOfWriters()
+}
+
+// goodput prints the requests that succeed under a steady overload, as a share of capacity.
+func goodput(name string, times, capacity float64, request func(context.Context, *outcome) error) {
+	const warmUp, length = 5 * time.Second, 9 * time.Second
+	all := arrive(times*capacity, length, time.Second, request)
+	late := all[len(all)*int(warmUp.Seconds())/int(length.Seconds()):]
+	finished := count(all, func(o outcome) bool { return served(o) && o.began+o.took > warmUp && o.began+o.took < length })
+	fmt.Printf("  %4.1f times, %-8s goodput %3.0f%%; of the rest, %3.0f%% got a retryable error\n", times, name,
+		100*finished/(length-warmUp).Seconds()/capacity, 100*count(late, refused)/(float64(len(late))-count(late, served)))
+}
+
+// capacityOf returns the best rate of a closed loop.
+func capacityOf(request func(context.Context, *outcome) error) (capacity float64) {
+	for range 2 {
+		rate, _ := (&suite{slice: time.Second}).measure(entrant{clients: 2 * poolSize, work: func(ctx context.Context, _ int) error {
+			return request(ctx, new(outcome))
+		}})
+		capacity = max(capacity, rate)
+	}
+	return capacity
+}
+
+func (s *suite) overloadWithPauses(url string) {
+	db := quietly(pool.Config{URL: url, ReclaimIdle: time.Millisecond})
+	defer db.Close()
+	request := func(ctx context.Context, _ *outcome) error {
+		return db.Run(ctx, "request", func(ctx context.Context) error {
+			_, err := db.ExecContext(ctx, "SELECT 1")
+			time.Sleep(5 * time.Millisecond)
+			for i := 0; i < 3 && err == nil; i++ {
+				_, err = db.ExecContext(ctx, "SELECT pg_sleep(0.01)")
+			}
+			return err
+		})
+	}
+	capacity := capacityOf(request)
+	fmt.Printf("A read, a pause of 5 ms and three 10 ms statements, with ReclaimIdle at 1 ms: capacity is %.0f\n", capacity)
+	goodput("dblease", 1.5, capacity, request)
+	goodput("dblease", 2, capacity, request)
+}
+
+func (s *suite) overloadOfWriters() {
+	db := quietly(pool.Config{URL: s.file()})
+	defer db.Close()
+	db.MustExec("CREATE TABLE visits (n INT)")
+	request := func(ctx context.Context, _ *outcome) error {
+		return db.InTx(ctx, nil, func(ctx context.Context) (err error) {
+			for i := 0; i < 4 && err == nil; i++ {
+				_, err = db.ExecContext(ctx, "INSERT INTO visits VALUES (1)")
+				time.Sleep(2 * time.Millisecond)
+			}
+			return err
+		})
+	}
+	capacity := capacityOf(request)
+	fmt.Printf("SQLite, a transaction of four inserts 2 ms apart: capacity is %.0f\n", capacity)
+	goodput("dblease", 2, capacity, request)
+	goodput("dblease", 4, capacity, request)
 }
 
 func pingsBeside(db *lease.DB, capacity float64) {
