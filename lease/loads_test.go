@@ -41,6 +41,8 @@ type load struct {
 	Stall       time.Duration // for which no statement ends, halfway through
 	Leavers     float64       // the share of clients who leave during their first statement, however long they have waited
 	Children    float64       // the share of handlers that cancel a query of their own
+	Quiet       bool          // handlers look at their context themselves, as database/sql does, so that few statements fail
+	Optional    bool          // handlers end with a query of their own that always runs out of time
 	Deadlines   bool          // clients give up by a deadline, and not by a cancel
 }
 
@@ -59,6 +61,8 @@ func drawLoad(random *rand.Rand) load {
 		Burst: oneOf(random, 0, 0, 700*ms, 2000*ms), Stall: oneOf(random, 0, 0, 0, 600*ms, 2500*ms),
 		Leavers: oneOf(random, 0, 0, 0.05, 0.3), Children: oneOf(random, 0, 0, 0.33),
 	}
+	l.Quiet = oneOf(random, false, false, true)
+	l.Optional = oneOf(random, false, false, true)
 	for range 1 + random.IntN(3) {
 		l.Routes = append(l.Routes, route{
 			Statements: oneOf(random, 1, 2, 4), Each: oneOf(random, 2*ms, 4*ms, 8*ms) * time.Duration(l.Size+1) / 2,
@@ -190,13 +194,25 @@ func (p *player) request(r route, leaves, cancels bool) {
 }
 
 func (p *player) handle(ctx context.Context, r route, cancels bool) error {
+	statementCtx := ctx
 	for i := range r.Statements {
-		if _, err := p.db.ExecContext(ctx, fmt.Sprint(int64(r.Each))); err != nil {
+		if p.Quiet && i > 0 { // the first one waits for a connection, which must end with its context
+			statementCtx = context.WithoutCancel(ctx)
+		}
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		if _, err := p.db.ExecContext(statementCtx, fmt.Sprint(int64(r.Each))); err != nil {
 			return err
 		}
 		if i == 0 {
 			time.Sleep(r.Pause)
 		}
+	}
+	if p.Optional {
+		child, cancel := context.WithTimeout(ctx, time.Microsecond)
+		defer cancel()
+		_, _ = p.db.ExecContext(child, fmt.Sprint(int64(time.Second)))
 	}
 	if cancels {
 		child, cancel := context.WithCancel(ctx)

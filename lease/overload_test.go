@@ -212,6 +212,34 @@ func TestPromise18ABurstIsNotRefusedForWhatOthersCancel(t *testing.T) {
 	}
 }
 
+func TestPromise18ABusyServiceStarvesNobody(t *testing.T) {
+	for name, after := range map[string]func(ctx context.Context, s *simulation, hangUp func()){
+		"a last query runs out of its own time": func(ctx context.Context, s *simulation, _ func()) {
+			child, cancel := context.WithTimeout(ctx, time.Millisecond)
+			defer cancel()
+			_, _ = s.ExecContext(child, "read")
+		},
+		"each client leaves with its reply": func(_ context.Context, _ *simulation, hangUp func()) { hangUp() },
+	} {
+		simulate(t, name, pool.Config{}, 0, func(t *testing.T, s *simulation) {
+			for range 5000 { // in order, each waits for nearly 4 s of the 5 s that it may
+				s.requests.Go(func() {
+					for range 4 {
+						ctx, hangUp := context.WithCancel(context.Background())
+						assert.NoError(t, s.Run(ctx, "request", func(ctx context.Context) error {
+							defer after(ctx, s, hangUp)
+							_, err := s.ExecContext(ctx, "read")
+							return err
+						}))
+						hangUp()
+					}
+				})
+			}
+			s.requests.Wait()
+		})
+	}
+}
+
 func TestPromise18WorkThatHasBegunComesFirst(t *testing.T) {
 	simulate(t, "calls with no lease", pool.Config{Timeout: 500 * time.Millisecond}, 0, func(t *testing.T, s *simulation) {
 		for i := range 8 {

@@ -24,8 +24,8 @@ const (
 // to run several times. The hooks of a failed attempt behave as for any rollback.
 //
 // It makes at most 20 attempts, with pauses of up to 250 ms in which an unpinned lease holds no connection. It never
-// repeats after ErrOutcomeUnknown, nor after ConnectionTimeout, which would add to overload. Inside another transaction
-// it runs fn once, and leaves the retry to the outermost.
+// repeats after ErrOutcomeUnknown, nor after ConnectionTimeout or a Busy that was shed, which would add to overload. Inside
+// another transaction it runs fn once, and leaves the retry to the outermost.
 func (db *DB) RetryTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Context) error) error {
 	outer := db.targetOf(ctx)
 	for attempt, bound := 1, firstPause; ; attempt, bound = attempt+1, min(2*bound, longestPause) {
@@ -35,7 +35,7 @@ func (db *DB) RetryTx(ctx context.Context, opts *sql.TxOptions, fn func(context.
 			return fn(ctx)
 		})
 		mayPass := dberrors.Retryable(err) || err != nil && tx != nil && tx.Lost() && !errors.Is(err, dberrors.ErrOutcomeUnknown)
-		if !mayPass || errors.Is(err, dberrors.ErrConnectionTimeout) || outer.tx != nil || attempt == mostAttempts {
+		if !mayPass || showsOverload(err) || outer.tx != nil || attempt == mostAttempts {
 			return err
 		}
 		db.Yield(ctx)
@@ -45,4 +45,9 @@ func (db *DB) RetryTx(ctx context.Context, opts *sql.TxOptions, fn func(context.
 			return fmt.Errorf("%w, while waiting to repeat a transaction that failed with: %w", ctx.Err(), err)
 		}
 	}
+}
+
+func showsOverload(err error) bool {
+	busy, ok := errors.AsType[*dberrors.Busy](err)
+	return ok && busy.Shed || errors.Is(err, dberrors.ErrConnectionTimeout)
 }

@@ -99,7 +99,7 @@ func (c *call) open() (err error) {
 	}
 	if err := c.Ctx.Err(); err != nil {
 		if c.home != nil {
-			c.home.NoteFailure(c.Ctx)
+			c.home.NoteEnded()
 		}
 		return err
 	}

@@ -84,7 +84,7 @@ func (f *fixture) slowWrite(ctx context.Context, length time.Duration) error {
 func TestPromise18TheQueueForTheWriteLockSheds(t *testing.T) {
 	f := open(t, testdb.SQLite, pool.Config{})
 	err := testdb.Flood(t, func(ctx context.Context) error {
-		return f.Run(ctx, "request", func(ctx context.Context) error { return f.slowWrite(ctx, 10*time.Millisecond) })
+		return f.RetryTx(ctx, nil, func(ctx context.Context) error { return f.slowWrite(ctx, 10*time.Millisecond) })
 	})
 	var busy *dberrors.Busy
 	require.ErrorAs(t, err, &busy)
@@ -124,4 +124,23 @@ func TestPromise15PoolsOnOneFileTakeTurnsToWrite(t *testing.T) {
 		require.NoError(t, err)
 		require.Less(t, transactions.Load(), int64(10*writes), "the other pool waits for more than its turn")
 	}
+}
+
+func TestPromise15AFailedWriteKeepsNoOtherPoolWaiting(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.SQLite, pool.Config{})
+	other, err := dblease.Open(t.Context(), pool.Config{URL: f.url, BusyTimeout: time.Hour})
+	require.NoError(t, err)
+	defer other.Close()
+	bounded, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	f.run(func(ctx context.Context) {
+		f.exec(ctx, "BEGIN")
+		defer f.exec(ctx, "ROLLBACK")
+		f.text(ctx, count)
+		other.MustExec(addUser, "di")
+		require.ErrorIs(t, f.try(ctx, addUser, "ed"), dberrors.ErrBusy, "its snapshot is old")
+		_, err := other.ExecContext(bounded, addUser, "flo")
+		require.NoError(t, err)
+	})
 }

@@ -3,7 +3,7 @@
 //
 // It guarantees that a slot has one borrower at a time, that no slot stays free while anyone waits, and that every wait ends:
 // with a slot, with its context, at the Timeout, or at Close. It serves out of order, or refuses a waiter sooner, only while work
-// that has waited is being cut short; see shed.go. It knows nothing of connections or SQL.
+// that has waited is being given up; see shed.go. It knows nothing of connections or SQL.
 package lender
 
 import (
@@ -45,56 +45,6 @@ type Ticket struct {
 	own   work
 	main  *Ticket // for which this one stands in a second queue, or nil
 	other *work   // what the tickets that stand for this one have done; nil until there is one
-}
-
-// work is what a borrower has done with one lender, over all its loans.
-type work struct {
-	lender    *Lender       // nil until it has had a slot
-	first     time.Duration // when it asked for its first, which gives its place in the queue
-	started   time.Duration // when it got that
-	firstWait time.Duration
-	waited    time.Duration // for all of them
-	held      time.Duration
-}
-
-func (w *work) begun() bool { return w.lender != nil }
-
-func (t *Ticket) work() *work {
-	if t.main != nil {
-		return t.main.other
-	}
-	return &t.own
-}
-
-// StandFor makes a new ticket a part of the work of one that borrows from another lender.
-func (t *Ticket) StandFor(main *Ticket) {
-	if main.other == nil {
-		main.other = new(work)
-	}
-	t.main = main
-	t.Borrower = main.Borrower
-}
-
-// End says that the borrower is done, with this ticket and those that stood for it. cutShort says that its caller gave up before
-// all its statements had run.
-func (t *Ticket) End(cutShort bool) {
-	for _, w := range [...]*work{&t.own, t.other} {
-		if w != nil && w.begun() {
-			w.lender.end(w, cutShort)
-		}
-	}
-}
-
-func (l *Lender) end(w *work, cutShort bool) {
-	if w.waited < longWait && !l.suspicious.Load() {
-		return
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.head != nil {
-		l.shedder.note(w, cutShort, l.Now())
-		l.suspicious.Store(l.shedder.phase != calm)
-	}
 }
 
 // Slot returns the slot that the ticket holds, or held last.
@@ -220,15 +170,6 @@ func (l *Lender) Take(ctx context.Context, t *Ticket, ask Ask) error {
 	l.slots[t.slot].waitedFor.Add(int64(waited))
 	t.work().begin(l, ask.Since+waited, waited)
 	return nil
-}
-
-// begin follows the grant of a slot.
-func (w *work) begin(l *Lender, now, waited time.Duration) {
-	if !w.begun() {
-		w.lender = l
-		w.started = now
-		w.firstWait = waited
-	}
 }
 
 func (l *Lender) lend(slot int, t *Ticket) {

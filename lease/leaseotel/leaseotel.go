@@ -98,7 +98,7 @@ func (r *reporter) instrument(meter metric.Meter, db *lease.DB) error {
 		metric.WithDescription("Waits for a connection that timed out."))
 	errs = append(errs, err)
 	shed, err := meter.Int64ObservableCounter("dblease.connection.shed", metric.WithUnit("{timeout}"),
-		metric.WithDescription("Timeouts that came early, because callers that waited longer were hanging up."))
+		metric.WithDescription("Waits for a connection or for the write lock that were ended early, because callers that waited longer were hanging up."))
 	errs = append(errs, err)
 	usable := level("dblease.replica.usable", "{replica}", "1 while a replica is healthy and within ReplicaLag, and otherwise 0.")
 	lag, err := meter.Float64ObservableGauge("dblease.replica.lag", metric.WithUnit("s"),

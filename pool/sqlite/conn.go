@@ -276,7 +276,8 @@ func (c *conn) clearWay(ctx context.Context, s *statement, args []driver.NamedVa
 		c.queryOnly = c.queryOnly || c.value("PRAGMA query_only") == int64(0)
 		err = c.run("PRAGMA query_only = on")
 	case c.writing != nil || c.writesMain(s, args):
-		err = c.lock(ctx, s.query != "") // Raw has no text, and may only read
+		// Anything else may hold this lock for long without SQLite's, as a script, Raw and a write that fails in a transaction do.
+		err = c.lock(ctx, !s.Script && !c.inTx && (s.Data || s.Begins))
 		if err == nil {
 			c.owe()
 		}

@@ -12,7 +12,8 @@ const (
 
 	turnLength   = 10 * time.Millisecond // for which a process goes on writing without passing the gate again
 	turnPoll     = 500 * time.Microsecond
-	gatePatience = 250 * time.Millisecond // after which a process at the gate may have been stopped
+	gatePatience = 20 * time.Millisecond  // after which a process goes on without it
+	gateDistrust = 250 * time.Millisecond // for which it is not waited for, if whoever keeps it shut seems to have been stopped
 )
 
 // turnstile lets processes that use dblease take turns to write. SQLite's own waiters poll, so a process that writes without a
@@ -24,6 +25,7 @@ const (
 type turnstile struct {
 	file    *os.File  // nil if it has not been opened, or could not be
 	passed  time.Time // when this process last passed the gate
+	stuck   time.Time // when it last found the gate shut, though nobody was writing
 	writing bool
 }
 
@@ -39,15 +41,24 @@ func (t *turnstile) enter(ctx context.Context, path string, limit time.Duration)
 	t.close()
 	t.file, _ = os.OpenFile(path, os.O_RDWR, 0) // afresh, since SQLite removes the file when its last connection closes
 	if t.file != nil {
-		t.await(ctx, gateByte, began.Add(min(limit, gatePatience)))
-		t.writing = t.await(ctx, writingByte, began.Add(limit))
-		unlockByte(t.file, gateByte)
+		t.pass(ctx, began, limit)
 	}
 	t.passed = time.Now()
 	if t.writing {
 		return nil
 	}
 	return ctx.Err()
+}
+
+func (t *turnstile) pass(ctx context.Context, began time.Time, limit time.Duration) {
+	defer unlockByte(t.file, gateByte)
+	trusted := began.Sub(t.stuck) > gateDistrust
+	if !trusted {
+		lockByte(t.file, gateByte)
+	} else if !t.await(ctx, gateByte, began.Add(min(limit, gatePatience))) && lockByte(t.file, writingByte) {
+		t.stuck = time.Now()
+	}
+	t.writing = t.await(ctx, writingByte, began.Add(limit))
 }
 
 // await locks a byte, and reports whether it could before the deadline.

@@ -8,8 +8,8 @@ import (
 // negligibleWait is the time in the writer queue that is not worth taking off the engine's own wait.
 const negligibleWait = 10 * time.Millisecond
 
-// lock queues for the pool's write lock, which the connection keeps until its transaction ends. If it is sure to write, it also
-// waits for its turn among other processes.
+// lock queues for the pool's write lock, which the connection keeps until its transaction ends. If it is sure to have SQLite's
+// lock for all that time, it also waits for its turn among other processes.
 func (c *conn) lock(ctx context.Context, sure bool) error {
 	place := c.offered
 	c.offered = nil

@@ -110,21 +110,10 @@ func (h *Holder) Run(c *Call) error {
 	}()
 	err := h.runOnLiveConn(c)
 	returned = true
-	if c.Op == Rollback {
-		h.noteFailure(c.Tx.ctx) // database/sql refuses a statement without asking, and then rolls back
-	} else if err != nil {
+	if err != nil {
 		h.noteFailure(c.Ctx)
 	}
 	return err
-}
-
-// noteFailure follows a call that has failed, in case that is because its caller has given up.
-func (h *Holder) noteFailure(ctx context.Context) {
-	if h.lease == nil || h.lease.anonymous() {
-		h.cutShort = h.cutShort || ctx.Err() != nil
-	} else {
-		h.lease.NoteFailure(ctx)
-	}
 }
 
 // runOnLiveConn moves to another connection if this one proves dead before anything was sent, and nothing was lost with it.

@@ -86,6 +86,8 @@ func (h *Holder) connect(c *Call, began time.Duration) error {
 		rank = lender.ByRequest
 	}
 	switch {
+	case h.conn == nil && h.shed != nil && began < h.shed.at: // it was waiting for the turn of a call that has been shed
+		return h.shed.err
 	case h.conn == nil:
 		return h.checkOut(c.Ctx, lender.Ask{Since: max(began, h.idleSince), Rank: rank}) // the wait for the turn is not the pool's
 	case !h.broken:
@@ -106,7 +108,11 @@ func (h *Holder) connect(c *Call, began time.Duration) error {
 
 // checkOut waits for a slot, and takes its connection.
 func (h *Holder) checkOut(ctx context.Context, ask lender.Ask) error {
+	if h.firstCtx == nil {
+		h.firstCtx = ctx
+	}
 	if err := h.source.Slots.Take(ctx, &h.ticket, ask); err != nil {
+		h.noteShed(err)
 		h.noteCheckout(ctx, ask.Since, err)
 		return err
 	}

@@ -61,8 +61,7 @@ type Holder struct {
 	ofConn bool // it has no lease, and has proved to serve a sql.Conn
 	undone bool // a script has failed, and its caller may yet send the ROLLBACK that has been done for it
 	ended  bool // it has cleaned up
-
-	cutShort bool // it has no lease, and a call has failed because its context ended
+	caller
 
 	mu       sync.Mutex // guards the fields below, and the state and hooks of each Tx
 	pins     Pins       // as of the end of the last turn, apart from the counted ones
@@ -188,15 +187,10 @@ func (h *Holder) cleanUp() {
 	if h.lease != nil {
 		defer h.lease.holderEnded(h, h.leaksTx())
 	}
-	defer h.endWork()
+	defer h.ticket.End(h.ending)
 	defer h.release(false) // also when the user's code panics
 	h.tx = nil
 	h.cutStream(ErrRowsEnded, true)
-}
-
-// endWork tells the queues what has come of the time for which the holder has had their slots.
-func (h *Holder) endWork() {
-	h.ticket.End(h.cutShort || h.lease != nil && h.lease.cutShort.Load())
 }
 
 // leaksTx reports whether the holder's user has left a transaction open.

@@ -20,7 +20,7 @@ type Lease struct {
 	ctx  context.Context // with which it began
 	main Holder
 
-	cutShort   atomic.Bool   // a call has failed because the lease's caller had given up
+	cutShort   atomic.Bool   // a call has failed because the lease's own context had ended
 	ended      atomic.Bool   // set under mu
 	onPrimary  atomic.Bool   // it reads from no replica any more
 	spareWrote atomic.Bool   // the last write ran on a spare
@@ -77,14 +77,6 @@ func (l *Lease) Main() *Holder { return &l.main }
 
 // Ended reports whether the lease has ended.
 func (l *Lease) Ended() bool { return l.ended.Load() }
-
-// NoteFailure follows a call that has failed, in case that is because the lease's caller has given up. A context that the handler has
-// cancelled itself says nothing of that, but one whose deadline has passed does.
-func (l *Lease) NoteFailure(ctx context.Context) {
-	if err := ctx.Err(); err == context.DeadlineExceeded || err != nil && l.ctx.Err() != nil {
-		l.cutShort.Store(true)
-	}
-}
 
 // Ref keeps the lease alive until Unref. It reports false if the lease has ended.
 func (l *Lease) Ref() bool {
