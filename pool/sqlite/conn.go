@@ -201,7 +201,7 @@ func (c *conn) prepareRaw(ctx context.Context, anything *statement) error {
 			return err
 		}
 	}
-	if err := c.clearWay(ctx, anything, nil); err != nil {
+	if err := c.clearWay(ctx, anything, nil, false); err != nil {
 		return err
 	}
 	if c.pool.sharesSync && c.writing != nil { // a restore commits without SQLite's hook
@@ -238,7 +238,7 @@ func (c *conn) start(ctx context.Context, s *statement, args []driver.NamedValue
 	}
 	s.noteParameters(args)
 	if !s.Script {
-		err = c.clearWay(ctx, s, args)
+		err = c.clearWay(ctx, s, args, true)
 		if err == nil {
 			c.watchInsert(s)
 		}
@@ -267,8 +267,8 @@ func (c *conn) guard(v *classify.Verdict) error {
 	return c.guardKeys(v)
 }
 
-// clearWay does what must come just before the engine runs s.
-func (c *conn) clearWay(ctx context.Context, s *statement, args []driver.NamedValue) (err error) {
+// clearWay does what must come just before the engine runs s. alone says that s is one statement, and all that its call runs.
+func (c *conn) clearWay(ctx context.Context, s *statement, args []driver.NamedValue, alone bool) (err error) {
 	switch {
 	case !s.Class.Has(pool.Write):
 	case c.readOnly > 0:
@@ -277,7 +277,7 @@ func (c *conn) clearWay(ctx context.Context, s *statement, args []driver.NamedVa
 		err = c.run("PRAGMA query_only = on")
 	case c.writing != nil || c.writesMain(s, args):
 		// Anything else may hold this lock for long without SQLite's, as a script, Raw and a write that fails in a transaction do.
-		err = c.lock(ctx, !s.Script && !c.inTx && (s.Data || s.Begins))
+		err = c.lock(ctx, alone && !c.inTx && (s.Data || s.Begins))
 		if err == nil {
 			c.owe()
 		}

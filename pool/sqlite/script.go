@@ -31,12 +31,12 @@ func (c *conn) lead(ctx context.Context, s *statement, args []driver.NamedValue)
 		part = &statement{query: next.Text, Verdict: classify.Text(sqltext.SQLite, next.Text)}
 		if !stepwise && (c.writing != nil || part.Data && !part.Class.Has(pool.Write)) {
 			rest := &statement{query: s.query[next.Tokens[0].Pos:], Verdict: s.Verdict}
-			return rest, args, c.clearWay(ctx, rest, args)
+			return rest, args, c.clearWay(ctx, rest, args, false)
 		}
 		if counted {
 			partArgs, args = takeArgs(next.Text, args)
 		}
-		if err := c.clearWay(ctx, part, partArgs); err != nil {
+		if err := c.clearWay(ctx, part, partArgs, false); err != nil {
 			return nil, nil, err
 		}
 	}
