@@ -83,6 +83,8 @@ func (c *conn) prepareItems(keep bool) (refused string, err error) {
 	schema, own := c.view.Epoch()
 	c.kept.KeepUp(kept.Epoch{Schema: schema, Own: own})
 	scope, isOwn := c.view.Scope(s, c.kept.Named())
+	// One item of a batch may change what the names in a later one mean, so the server must read each anew as it runs.
+	redefines := s.Script && (s.Schema || s.Replans)
 	var missing []*kept.Want
 	for i := range call.items {
 		it := &call.items[i]
@@ -91,7 +93,7 @@ func (c *conn) prepareItems(keep bool) (refused string, err error) {
 		}
 		it.Scope = scope
 		it.Own = isOwn
-		it.Unnamed = it.mode == pgx.QueryExecModeCacheDescribe
+		it.Unnamed = it.mode == pgx.QueryExecModeCacheDescribe || redefines
 		it.Keep = keep && !s.Perishable && !s.Found.Perishable && it.mode != pgx.QueryExecModeDescribeExec
 		if !c.kept.Find(&it.Want) {
 			missing = append(missing, &it.Want)
