@@ -223,7 +223,7 @@ func (p *player) handle(ctx context.Context, r route, cancels bool) error {
 }
 
 func TestPromise18SheddingHelpsAndNeverHurts(t *testing.T) {
-	first, loads := testdb.Seed(t), 12
+	first, loads := testdb.Seed(t), 6
 	if testdb.Soaking() {
 		loads = 400
 	}

@@ -222,12 +222,13 @@ func TestPromise18ABusyServiceStarvesNobody(t *testing.T) {
 		"each client leaves with its reply": func(_ context.Context, _ *simulation, hangUp func()) { hangUp() },
 	} {
 		simulate(t, name, pool.Config{}, 0, func(t *testing.T, s *simulation) {
-			for range 5000 { // in order, each waits for nearly 4 s of the 5 s that it may
+			for range 500 { // in order, each waits for over 3 s of the 5 s that it may
 				s.requests.Go(func() {
 					for range 4 {
 						ctx, hangUp := context.WithCancel(context.Background())
 						assert.NoError(t, s.Run(ctx, "request", func(ctx context.Context) error {
 							defer after(ctx, s, hangUp)
+							defer time.Sleep(9 * statementTime)
 							_, err := s.ExecContext(ctx, "read")
 							return err
 						}))

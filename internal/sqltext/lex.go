@@ -3,7 +3,6 @@ package sqltext
 
 import (
 	"iter"
-	"regexp"
 	"strings"
 )
 
@@ -139,17 +138,22 @@ func (d Dialect) token(s string) (Kind, int) {
 // number returns the length of the number at the start of s. On PostgreSQL a name may follow it with no space, as in the range
 // 1..f() of PL/pgSQL, and before version 15 in 1from.
 func (d Dialect) number(s string) int {
-	end := span(s, 1, func(c byte) bool { return isLetter(c) || isDigit(c) || c == '.' })
-	if d == SQLite || span(s, 0, isDigit) == end {
-		return end
+	if d == SQLite {
+		return span(s, 1, func(c byte) bool { return isLetter(c) || isDigit(c) || c == '.' })
 	}
-	if dots := strings.Index(s[:end], ".."); dots > 0 {
-		end = dots
+	digits := func(c byte) bool { return isDigit(c) || c == '_' }
+	if len(s) > 2 && s[0] == '0' && strings.IndexByte("xob", s[1]|0x20) >= 0 && isHex(s[2]) {
+		return span(s, 2, func(c byte) bool { return isHex(c) || c == '_' })
 	}
-	return len(postgresNumber.FindString(s[:end]))
+	end := span(s, 0, digits)
+	if strings.HasPrefix(s[end:], ".") && !strings.HasPrefix(s[end:], "..") {
+		end = span(s, end+1, digits)
+	}
+	if end+1 < len(s) && s[end]|0x20 == 'e' && (isDigit(s[end+1]) || s[end+1] == '+' || s[end+1] == '-') {
+		end = span(s, end+2, digits)
+	}
+	return end
 }
-
-var postgresNumber = regexp.MustCompile(`^(?i:0x[\da-f_]+|0[ob][\d_]+|[\d_]*\.?[\d_]*(e\d+|e$)?)`)
 
 // escaped returns the length of an E'…' string. A string that follows it continues it, under the same rules.
 func (d Dialect) escaped(s string) int {
@@ -195,5 +199,6 @@ func span(s string, i int, in func(byte) bool) int {
 }
 
 func isDigit(c byte) bool  { return c >= '0' && c <= '9' }
+func isHex(c byte) bool    { return isDigit(c) || c|0x20 >= 'a' && c|0x20 <= 'f' }
 func isLetter(c byte) bool { return c|0x20 >= 'a' && c|0x20 <= 'z' || c == '_' || c >= 0x80 }
 func isWord(c byte) bool   { return isLetter(c) || isDigit(c) || c == '$' }

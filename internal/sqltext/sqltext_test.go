@@ -59,3 +59,14 @@ func FuzzLexer(f *testing.F) {
 		}
 	})
 }
+
+func TestANumberOnPostgresEndsWhereANameBegins(t *testing.T) {
+	for text, want := range map[string]string{
+		"1..f": "1", "1from": "1", "1.5e-3x": "1.5e-3", "1else": "1", ".5": ".5", "0xFF_ff,": "0xFF_ff", "1_000.": "1_000.", "0or": "0",
+	} {
+		for token := range Postgres.Tokens(text) {
+			require.Equal(t, Token{Kind: Number, Text: want}, token, text)
+			break
+		}
+	}
+}
