@@ -81,14 +81,6 @@ func (l load) cost(r route) time.Duration {
 	return time.Duration(r.Statements)*r.Each + pause
 }
 
-// oneRound returns the goodput of one request on each connection, by which two runs may differ by chance.
-func (l load) oneRound() (goodput float64) {
-	for _, r := range l.Routes {
-		goodput = max(goodput, float64(l.cost(r))/float64(loadLength-loadWarmUp))
-	}
-	return goodput
-}
-
 // steady reports whether the load is nothing but too much work, all of which is wanted.
 func (l load) steady() bool { return l.Rate >= 1.5 && l.Stall == 0 && l.Leavers == 0 }
 
@@ -235,7 +227,7 @@ func TestPromise18SheddingHelpsAndNeverHurts(t *testing.T) {
 		about := fmt.Sprintf("seed %d: goodput %.3f, and %.3f with no shedding; %d shed; %+v", seed, with, without, shed, l)
 		t.Log(about)
 		assert.Zero(t, none, about)
-		assert.GreaterOrEqual(t, with, 0.95*without-l.oneRound(), about)
+		assert.GreaterOrEqual(t, with, 0.95*without, about)
 		if l.steady() {
 			assert.GreaterOrEqual(t, with, 0.85, about)
 		}

@@ -96,7 +96,7 @@ func TestPromise18TheQueueForTheWriteLockSheds(t *testing.T) {
 
 func TestPromise15PoolsOnOneFileTakeTurnsToWrite(t *testing.T) {
 	if runtime.GOOS != "linux" {
-		t.Skip("only Linux has the locks for this")
+		testdb.Missing(t, "Linux's locks on bytes of an open file")
 	}
 	t.Parallel()
 	f := open(t, testdb.SQLite, pool.Config{})
