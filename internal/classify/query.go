@@ -27,9 +27,7 @@ func (c *classifier) query(ts sqltext.Tokens) (class pool.Class) {
 	for i := 0; i < len(ts); i++ {
 		t, g, atRelation := ts[i], &stack[len(stack)-1], relation
 		relation = false
-		for _, operator := range operatorsOf(t) {
-			c.use(Use{Kind: Operator, Name: sqltext.Name{Name: operator}})
-		}
+		c.impliedOperators(t)
 		switch {
 		case t.Is("(", "["):
 			relation = atRelation && t.Is("(") && call < 0
@@ -194,6 +192,16 @@ func (c *classifier) punctuation(ts sqltext.Tokens, i int) int {
 	operator.Name = strings.TrimRight(operator.Name, "+-") // a=-1 has the operator =
 	c.use(Use{Kind: Operator, Name: operator})
 	return max(i, end-1)
+}
+
+// impliedOperators notes the operators that a token may stand for.
+func (c *classifier) impliedOperators(t sqltext.Token) {
+	if c.dialect != sqltext.Postgres {
+		return
+	}
+	for _, operator := range operatorsOf(t) {
+		c.use(Use{Kind: Operator, Name: sqltext.Name{Name: operator}})
+	}
 }
 
 // operatorsOf returns the operators that a token may stand for, under names other than its own.

@@ -61,11 +61,11 @@ func (w *Watch[K]) Advance() {
 }
 
 // Doubt makes the next statement look, because the schema may have changed.
-func (w *Watch[K]) Doubt() { w.doubted.Store(int64(time.Since(w.epoch))) }
+func (w *Watch[K]) Doubt() { w.doubted.Store(int64(w.Now())) }
 
 // Due reports whether the caller must look for changes now. If so, it passes the returned time to Looked afterwards.
 func (w *Watch[K]) Due() (now time.Duration, due bool) {
-	now = time.Since(w.epoch)
+	now = w.Now()
 	age := now - time.Duration(w.looked.Load())
 	if w.doubted.Load() > w.looked.Load() {
 		return now, true
@@ -105,12 +105,12 @@ func (w *Watch[K]) Trust() Trust {
 	return Fresh
 }
 
-// Now returns the time for Looked.
+// Now reads the watch's clock, whose times Looked takes.
 func (w *Watch[K]) Now() time.Duration { return time.Since(w.epoch) }
 
 // Looked records a look that began at the given time.
 func (w *Watch[K]) Looked(began time.Duration) {
-	w.cost.Store(int64(time.Since(w.epoch) - began))
+	w.cost.Store(int64(w.Now() - began))
 	w.looked.Store(int64(began))
 }
 
@@ -155,7 +155,7 @@ func (c *Changes[K]) Take(w *Watch[K], inTx bool) pool.Tables {
 		c.tables = tables[:0]
 		c.since = nil
 	}
-	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || time.Since(w.epoch)-time.Duration(w.looked.Load()) > trustFor) {
+	if len(tables) > 0 && (w.altering.Load() > 0 || since != w.Current() || w.Now()-time.Duration(w.looked.Load()) > trustFor) {
 		return pool.AllTables()
 	}
 	return tables

@@ -39,21 +39,18 @@ func (c *Catalog) summaryPays() bool {
 	return !c.Small() && known && e.objects[0].Database.ColumnPages < pagesPerKey*c.Len()
 }
 
-// Done reports whether the check has ended.
-func (k *Check) Done() bool { return k.Changed || len(k.due) == 0 }
-
-// Finish takes all the remaining steps.
+// Finish takes steps until it has found a change or has checked everything.
 func (k *Check) Finish(ask Asker) error {
-	for !k.Done() {
-		if err := k.Step(ask); err != nil {
+	for !k.Changed && len(k.due) > 0 {
+		if err := k.step(ask); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// Step takes the next step, in one round trip.
-func (k *Check) Step(ask Asker) error {
+// step takes the next step, in one round trip.
+func (k *Check) step(ask Asker) error {
 	if k.needsSummary {
 		return k.summarize(ask)
 	}

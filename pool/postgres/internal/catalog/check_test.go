@@ -94,7 +94,7 @@ func TestAFullCatalogForgetsWhatIsLeastUsedAndStillNoticesChanges(t *testing.T) 
 	require.False(t, knowsCold)
 
 	check := d.Check()
-	require.NoError(t, check.Step(d.ask))
+	require.NoError(t, check.step(d.ask))
 	d.summary.Store(check.summary) // as an earlier check would have left it
 	require.False(t, d.changed())
 	d.exec("ALTER TABLE cold ADD n int")

@@ -11,6 +11,9 @@ import (
 
 // This file judges what a call does.
 
+// unknownInC is the reason for doubt about a compiled function.
+const unknownInC = "is written in C, and is not known to be harmless"
+
 // call judges by the worst of the overloads that could be meant. It reports whether the name is known.
 func (j *judge) call(u classify.Use, path []string) bool {
 	found := j.lookUp(functions, u.Name, path)
@@ -101,7 +104,7 @@ func (j *judge) compiled(o *object) {
 	case !o.Builtin && f.Volatility == "s":
 		j.Reads = pool.AllTables() // it may run queries of its own
 	}
-	j.add(class, o.fullName(), "is written in C, and is not known to be harmless")
+	j.add(class, o.fullName(), unknownInC)
 	j.AsksLastWrite = j.AsksLastWrite || o.Builtin && (o.Name == "lastval" || o.Name == "currval")
 	aboutServer := (o.Builtin || strings.HasPrefix(o.Name, "pg_")) && !classify.SameAnywhere(o.Name)
 	j.OfServer = j.OfServer || class != 0 && aboutServer

@@ -172,7 +172,7 @@ func (j *judge) trigger(on *object, t *trigger) {
 	j.tree(t.When)
 	for _, o := range j.find(key{kind: functions, oid: t.Function}) {
 		if f := o.Function; f.body == nil && !classify.TouchesOnlyItsRow(f.Symbol) && !j.vouchedFor(o) {
-			j.add(pool.Doubt, o.fullName(), "is written in C, and is not known to be harmless") // however it is declared
+			j.add(pool.Doubt, o.fullName(), unknownInC) // however it is declared
 		}
 		j.function(o, 0)
 		if t.Deferrable { // at the commit, no function's role or path is in force any more

@@ -171,11 +171,12 @@ func (v *View) share(ctx context.Context) error {
 	if budget(ctx) < shortestCheck {
 		return nil // Tidy will do it
 	}
-	learnt := v.unshared.Lasting()
+	learnt := v.unshared
 	v.unshared = nil
 	if v.unsharedOf != v.schema.Current() {
 		return nil
 	}
+	learnt = learnt.Lasting()
 	check := learnt.Check()
 	if err := check.Finish(v.asker(ctx)); err != nil {
 		return v.ifFatal(ctx, err)
