@@ -125,7 +125,7 @@ func (b *borrow) newCall(ctx context.Context, op core.Op, s bridge.Statement) (*
 	c.Args = s.Args
 	c.Prepared = s.Prepared
 	c.Pinning = !b.repeated && op != core.Rows
-	c.oneConn = b.repeated || b.origin.tx != nil
+	c.OneConn = b.repeated || b.origin.tx != nil
 	c.OfConn = bridge.CalledByConn
 	if b.repeated {
 		c.OfConn = func() bool { return true }

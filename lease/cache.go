@@ -15,20 +15,29 @@ type cacheable struct {
 	key         []byte // empty until it is needed
 	primaryOnly bool   // what a replica has answered will not do
 	stamp       core.Stamp
-	stopLeading func() // see core.Lease.Lead
 }
 
 func (db *DB) cacheRoom() int { return cmp.Or(db.env.Cache.MaxBytes, 1<<20) }
 
-// recall answers a read from the lease's cache, if it can.
-func (c *call) recall() *values.Result {
-	if c.Keep && len(c.key) == 0 {
-		c.Keep = c.makeKey()
-	}
+// recallOrLead answers a read from the lease's cache if it can, after waiting for any equal read that is under way. If it cannot,
+// StopLeading must follow.
+func (c *call) recallOrLead() *values.Result {
+	c.Keep = c.Keep && c.makeKey()
 	if !c.Keep {
 		return nil
 	}
-	hit := c.home.Recall(c.key, c.Start, c.Op == core.First)
+	return c.countHit(c.home.RecallOrLead(&c.Call, c.key))
+}
+
+// recall looks in the cache again, once the call has its turn.
+func (c *call) recall() *values.Result {
+	if !c.Keep {
+		return nil
+	}
+	return c.countHit(c.home.Recall(c.key, c.Start, c.Op == core.First))
+}
+
+func (c *call) countHit(hit *values.Result) *values.Result {
 	if hit != nil {
 		c.db.counters[c.home.Main().Slot()].cacheHits.Add(1)
 		c.db.observe(c.Ctx, c.home, Event{Kind: EventCacheHit, query: c.SQL})
@@ -71,31 +80,6 @@ func (c *call) makeKey() (ok bool) {
 	return true
 }
 
-// recallAgain looks in the cache once the call has its turn.
-func (c *call) recallAgain() *values.Result {
-	if !c.Keep {
-		return nil
-	}
-	if c.ran != c.home.Main() {
-		c.lead()
-	}
-	return c.recall()
-}
-
-// lead waits for an equal read that is running on another spare, or else makes later ones wait for this one.
-func (c *call) lead() {
-	c.stopLeading = c.home.Lead(c.Ctx, c.key)
-	if c.stopLeading == nil {
-		return
-	}
-	c.Vet = func(s pool.Statement) error {
-		if s.Class != 0 { // its result will not be shared, so nobody need wait for it
-			c.stopLeading()
-		}
-		return nil
-	}
-}
-
 // stampRead notes the moment before a read that may be cached. That must come after any wait for a connection, or the
 // writes of a busy pool would outdate the answer before it was read.
 func (c *call) stampRead() error {
@@ -104,6 +88,9 @@ func (c *call) stampRead() error {
 	}
 	now, err := c.ran.Await(&c.Call)
 	c.stamp = c.home.Stamp(now)
+	if sent := c.SentAhead(); sent != nil {
+		c.stamp = sent.Stamp
+	}
 	c.Room = c.db.cacheRoom()
 	return err
 }

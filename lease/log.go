@@ -15,7 +15,7 @@ type Warnings struct {
 	// LongHold warns when a lease has held a connection for this long, while it still does.
 	LongHold time.Duration
 	// Repeats warns when a lease has sent one statement this many times, which is the mark of N+1 queries. Reads that
-	// the cache answers do not count.
+	// the cache answers do not count. The warning gives the file and line that sent the statement.
 	Repeats int
 }
 

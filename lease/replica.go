@@ -69,21 +69,21 @@ func (db *DB) freshEnough(p pool.Progress, tables pool.Tables) bool {
 
 var errPrimaryOnly = errors.New("dblease: only the primary can answer")
 
-// tryReplicas answers a read from a replica, and reports whether it did. A lease reads from one replica until a call needs
+// tryReplicas answers a read from a replica, or fails with errPrimaryOnly or core.ErrAgain. A lease reads from one replica until a call needs
 // the primary, and then stays there, so that it never reads backwards in time.
-func (c *call) tryReplicas() (*values.Result, bool) {
+func (c *call) tryReplicas() (*values.Result, error) {
 	if c.home == nil {
-		return nil, false
+		return nil, errPrimaryOnly
 	}
-	if c.mayReplica && !c.oneConn {
-		r, err := c.home.ReadReplica(c.Ctx, c.Parallel, c.db.byLoad, c.sendToReplica)
-		if err == nil {
-			return r, true
+	if c.mayReplica && !c.OneConn {
+		r, err := c.home.ReadReplica(&c.Call, c.db.byLoad, c.sendToReplica)
+		if err == nil || err == core.ErrAgain {
+			return r, err
 		}
 		c.forgetAttempt()
 	}
 	c.home.StayOnPrimary()
-	return nil, false
+	return nil, errPrimaryOnly
 }
 
 // byLoad returns the replicas that may be fresh enough, the least busy first.
@@ -109,6 +109,9 @@ func (c *call) sendToReplica(h *core.Holder) (*values.Result, error) {
 	c.replica = r
 	c.Vet = func(s pool.Statement) error {
 		progress := r.Progress()
+		if sent := c.SentAhead(); sent != nil {
+			progress = *sent.AsOf
+		}
 		c.stamp = c.home.Stamp(c.db.slots.Now() - time.Since(progress.At)) // the answer is already that old
 		switch {
 		case !s.OnStandby:
@@ -116,7 +119,7 @@ func (c *call) sendToReplica(h *core.Holder) (*values.Result, error) {
 		case !c.db.freshEnough(progress, s.Reads):
 			return core.ErrBehind
 		}
-		c.Position = progress.Position
+		c.AsOf = &progress
 		return nil
 	}
 	if err := c.Failure(h.Run(&c.Call)); err != nil {

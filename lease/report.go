@@ -58,7 +58,7 @@ func (c *call) report(err error) {
 		}
 		if limit := db.warnings.Repeats; limit > 0 && c.home != nil && c.home.Repeat(c.SQL) == limit {
 			db.warn("dblease: a lease keeps sending one statement; fetch its rows together (N+1 queries)",
-				"lease", c.home.Name(), "times", limit, "sql", db.info.Mask(c.SQL))
+				"lease", c.home.Name(), "times", limit, "sql", db.info.Mask(c.SQL), "at", callSite())
 		}
 		e.Kind = EventStatement
 		e.query = c.SQL

@@ -18,7 +18,6 @@ type call struct {
 	home       *core.Lease  // nil if it has no lease
 	ran        *core.Holder // on which it runs
 	replica    *replica     // that runs it, if one does
-	oneConn    bool         // a spare will not do
 	mayReplica bool         // its context lets a replica answer
 	cacheable
 	argBuf []driver.NamedValue
@@ -46,31 +45,36 @@ func (c *call) run() (*values.Result, error) {
 	if err := c.open(); err != nil {
 		return nil, err
 	}
-	if hit := c.recall(); hit != nil {
+	if hit := c.recallOrLead(); hit != nil {
 		return hit, nil
 	}
-	if c.db.replicas != nil {
-		if r, answered := c.tryReplicas(); answered {
-			return r, nil
-		}
-	}
-	r, err := c.send()
-	if err == core.ErrOccupied { // it went to a free connection, and turned out to need the lease's own
+	defer c.StopLeading()
+	r, err := c.fetch()
+	for err == core.ErrAgain {
 		c.forgetAttempt()
-		c.Parallel = false
-		r, err = c.send()
+		r, err = c.fetch()
 	}
 	return r, err
 }
 
-// send is the part of run that needs a connection.
+// fetch has a replica or the primary run the call.
+func (c *call) fetch() (*values.Result, error) {
+	if c.db.replicas != nil {
+		if r, err := c.tryReplicas(); err != errPrimaryOnly {
+			return r, err
+		}
+	}
+	return c.send()
+}
+
+// send runs the call on the primary.
 func (c *call) send() (_ *values.Result, err error) {
 	c.ran, err = c.enter()
 	if err != nil {
 		return nil, err
 	}
-	defer c.leave()
-	if hit := c.recallAgain(); hit != nil { // another goroutine may have made the same read meanwhile
+	defer c.ran.Leave()
+	if hit := c.recall(); hit != nil { // another goroutine may have made the same read meanwhile
 		return hit, nil
 	}
 	if err := c.stampRead(); err != nil {
@@ -87,7 +91,7 @@ func (c *call) forgetAttempt() {
 	c.Result.CloseErr = nil
 	c.Stream = nil
 	c.Vet = nil
-	c.Position = 0
+	c.AsOf = nil
 	c.replica = nil
 }
 
@@ -136,26 +140,12 @@ func (c *call) enter() (*core.Holder, error) {
 	if c.Tx != nil {
 		return c.Tx.Holder(), c.Tx.Enter(&c.Call)
 	}
-	if c.Parallel && !c.oneConn {
-		if h := c.home.EnterAtOnce(c.Ctx); h != nil {
-			c.Parallel = h != c.home.Main()
-			return h, nil
-		}
-	}
-	c.Parallel = false
-	h, err := core.Enter(c.Ctx, &c.db.env, c.home, c.oneConn)
+	h, err := core.Enter(&c.Call, &c.db.env, c.home)
 	if err != nil || h.Lease() == nil {
 		c.home = nil
 		c.Keep = false
 	}
 	return h, err
-}
-
-func (c *call) leave() {
-	if c.stopLeading != nil {
-		c.stopLeading()
-	}
-	c.ran.Leave()
 }
 
 // record tells the caches, the counters and the observers what the call has done. For a stream it runs twice: when the

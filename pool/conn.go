@@ -16,6 +16,9 @@ type Conn interface {
 	// Run runs a request that has just been prepared, and may overwrite the elements of its arguments. It returns rows only for a
 	// Query that has not failed yet, and the outcome is then final only when they have closed.
 	Run(ctx context.Context, s Statement, r *Request) (Rows, Outcome)
+	// Skip drops the answer for the last outcome's Next, and stops that read if it is still running. Any other call drops the answers
+	// that are in its way by itself.
+	Skip() Outcome
 	// Tx begins or ends a level of a transaction.
 	Tx(ctx context.Context, r TxRequest) Outcome
 	// Reset removes all connection state.
@@ -37,8 +40,13 @@ type Request struct {
 
 	Prepared bool             // the caller has prepared the text, so its parameters have the types that the server gives them
 	Keep     bool             // the caller would like to cache the answer; Prepare clears this if it changes the request
-	Position uint64           // if not 0, the statement must fail unless its server is a standby that has replayed this far
+	AsOf     *Progress        // if set, the statement must fail unless its server is a standby that has come this far
 	Place    *writelock.Place // if set, a write uses this place in the queue, and does not make one
+
+	// For a query outside any transaction.
+	Waiter *Waiter   // as which it has waited for the connection, if it has
+	Others []*Waiter // that Run may send along with it; they have the same SetUp, and its AsOf holds for them too
+	Spread bool      // they could move to free connections instead, which is better for slow ones
 }
 
 // Form says what a request wants back.
@@ -67,7 +75,8 @@ type Opaque interface{ OfBackend() }
 type Statement struct {
 	Class     Class
 	Queues    bool   // it is sure to need the write lock
-	OnStandby bool   // a standby would answer it as the primary does
+	Portable  bool   // it changes nothing, and any connection of the pool that has no state would give the same answer
+	OnStandby bool   // so would a standby
 	Reads     Tables // the tables that such an answer would come from
 	Own       Opaque
 }
@@ -100,6 +109,11 @@ type Outcome struct {
 	InTx   bool
 	Broken bool // no further statement can work
 	Unsent bool // the call found the connection broken before it could have had any effect
+
+	Next      *Waiter // whose answer is the next on the connection, if reads have been sent ahead of their turn
+	Lost      bool    // a read may have failed only because it was sent with others; sending it alone shows the truth
+	Tentative bool    // that is likely to happen to these rows, so the caller must see none before their end
+	Unclean   bool    // a trigger or the like may have left state, which no statement's class has shown
 
 	Class   Class         // what running the statement has shown, which may be more than Prepare knew
 	Suspect string        // the function that put it in doubt, if one did

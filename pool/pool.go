@@ -24,12 +24,17 @@ type Pool interface {
 	WatchReplicas(mark func() uint64, warn func(replica, problem string)) []Replica
 	// OnRefusal names a function that hears the error code whenever the engine will not say what its schema holds.
 	OnRefusal(warn func(code string))
+	// SlowAfter returns how long a statement may run before it counts as slow.
+	SlowAfter() time.Duration
 	Info() Info
 	Stats() Stats
 	// Close refuses new checkouts, waits for the holders, and closes any replicas too. If ctx ends first it returns the
 	// context's error, and the pool finishes closing when the last connection comes back. It is safe to repeat.
 	Close(ctx context.Context) error
 }
+
+// MinSlowAfter is the least that SlowAfter returns.
+const MinSlowAfter = 10 * time.Millisecond
 
 // Replica is a pool of connections to one standby.
 type Replica interface {
@@ -60,6 +65,8 @@ type Info struct {
 	Native     Opaque // the driver's own configuration, or nil
 	// Mask shortens a statement to one line with no literals or comments.
 	Mask func(query string) string
+	// MayBeRead reports whether a text is one query whose own words change nothing. Only a connection can tell for sure.
+	MayBeRead func(query string) bool
 }
 
 // Stats is a snapshot of a pool.

@@ -58,6 +58,17 @@ type Verdict struct {
 	Drops []string // the last table that each DROP TABLE names; SQLite allows only one
 }
 
+// IsRead reports whether the text is one query, and its class shows no effect.
+func (v *Verdict) IsRead() bool { return v.Data && !v.Script && v.Class&^pool.Volatile == 0 }
+
+// ReadTest returns a function that reports IsRead for a text.
+func ReadTest(dialect sqltext.Dialect) func(string) bool {
+	return func(src string) bool {
+		verdict := Text(dialect, src)
+		return verdict.IsRead()
+	}
+}
+
 // classifier carries a verdict from one statement of a script to the next.
 type classifier struct {
 	Verdict

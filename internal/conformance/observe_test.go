@@ -3,6 +3,7 @@ package conformance
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -66,6 +67,29 @@ func TestTheWarningOfRepeats(t *testing.T) {
 		})
 		require.Regexp(t, `N\+1.*lease="GET /test" times=3 sql="SELECT name FROM users`, f.log.String())
 	})
+}
+
+func TestTheWarningOfRepeatsNamesTheLoop(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		for _, loop := range []func(*fixture, context.Context) (line int, err error){
+			func(f *fixture, ctx context.Context) (int, error) { return here(), f.GetContext(ctx, new(int), count) },
+			func(f *fixture, ctx context.Context) (int, error) {
+				return here(), f.DB.DB.GetContext(ctx, new(int), count)
+			},
+		} {
+			f := open(t, b, pool.Config{}, lease.WithWarnings(lease.Warnings{Repeats: 1}))
+			f.run(func(ctx context.Context) {
+				line, err := loop(f, ctx)
+				require.NoError(t, err)
+				require.Regexp(t, fmt.Sprintf(`at=\S*/observe_test.go:%d\b`, line), f.log.String())
+			})
+		}
+	})
+}
+
+func here() int {
+	_, _, line, _ := runtime.Caller(1)
+	return line
 }
 
 func TestConstraintViolationsAreKnown(t *testing.T) {

@@ -55,7 +55,7 @@ func TestPromise03GoroutinesTakeTurns(t *testing.T) {
 
 func TestPromise03WaitingForATurnHonoursTheContext(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
-		f := open(t, b, pool.Config{})
+		f := open(t, b, pool.Config{Size: 1})
 		f.request(func(ctx context.Context) {
 			slow, cancel := context.WithCancel(ctx)
 			done := make(chan error)

@@ -5,6 +5,7 @@ package fakepool
 import (
 	"context"
 	"database/sql/driver"
+	"strings"
 	"time"
 
 	"github.com/dblease/dblease/internal/lender"
@@ -53,9 +54,13 @@ func (p *Pool) OnRefusal(func(string)) {}
 // WatchReplicas implements [pool.Pool].
 func (p *Pool) WatchReplicas(func() uint64, func(string, string)) []pool.Replica { return nil }
 
+// SlowAfter implements [pool.Pool].
+func (p *Pool) SlowAfter() time.Duration { return pool.MinSlowAfter }
+
 // Info implements [pool.Pool].
 func (p *Pool) Info() pool.Info {
-	return pool.Info{Config: p.cfg, Mask: func(query string) string { return query }}
+	mayBeRead := func(query string) bool { return strings.HasPrefix(query, "SELECT") }
+	return pool.Info{Config: p.cfg, Mask: func(query string) string { return query }, MayBeRead: mayBeRead}
 }
 
 // Stats implements [pool.Pool].
@@ -78,7 +83,7 @@ func (c *conn) Prepare(_ context.Context, r *pool.Request) (pool.Statement, pool
 	if r.SQL == "SET" {
 		return pool.Statement{Class: pool.State}, c.outcome(nil)
 	}
-	return pool.Statement{Class: pool.Volatile}, c.outcome(nil)
+	return pool.Statement{Class: pool.Volatile, Portable: true}, c.outcome(nil)
 }
 
 func (c *conn) Run(ctx context.Context, _ pool.Statement, r *pool.Request) (pool.Rows, pool.Outcome) {
@@ -91,5 +96,6 @@ func (c *conn) Tx(_ context.Context, r pool.TxRequest) pool.Outcome {
 }
 
 func (c *conn) Reset(ctx context.Context) pool.Outcome { return c.outcome(c.pool.OnExec(ctx, "RESET")) }
+func (c *conn) Skip() pool.Outcome                     { return c.outcome(nil) }
 func (c *conn) Abandon() pool.Outcome                  { return c.outcome(nil) }
 func (c *conn) Release(bool)                           { c.pool.OnRelease() }

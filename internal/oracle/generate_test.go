@@ -144,11 +144,11 @@ func (g *generator) step(depth int) (s step) {
 		}
 	case n < 17:
 		s = step{Do: "Yield"}
-	case n < 19:
+	case n < 22:
 		s = g.together()
-	case n < 21 && g.mishaps:
+	case n < 24 && g.mishaps:
 		s = pick(g, step{Do: "kill"}, step{Do: "migration", SQL: []statement{pick(g, migrations()...)}})
-	case n < 36 && len(g.reads) > 0:
+	case n < 38 && len(g.reads) > 0:
 		s = pick(g, g.reads[0], pick(g, g.reads...))
 	default:
 		s = g.call()
@@ -162,10 +162,23 @@ func (g *generator) step(depth int) (s step) {
 
 func (g *generator) together() step {
 	s := step{Do: "together"}
-	for range 6 {
-		if st := g.statement(); st.is("plain") {
-			s.Steps = append(s.Steps, step{Do: pick(g, "Get", "Query", "pgx.Query"), SQL: []statement{st}})
+	for range 4 + g.below(12) {
+		read := step{Do: pick(g, "Get", "Select", "Query", "pgx.Query", "pgx.QueryRow", "prepared"), SQL: []statement{g.statement()}}
+		switch {
+		case len(g.reads) > 0 && g.oneIn(4):
+			read = pick(g, g.reads...)
+		case !read.has("plain"):
+			continue
+		case g.mishaps:
+			read.Mishap = g.rarely(5, "cancel", "cancel", "cancelled", "Valuer panics", "Scanner panics", "observer panics")
 		}
+		if g.options != nil {
+			read.Option = g.rarely(3, g.options...)
+		}
+		if g.Tenancy != "" {
+			read.Tenant = g.rarely(2, "a", "b", "none")
+		}
+		s.Steps = append(s.Steps, read)
 	}
 	return s
 }

@@ -20,19 +20,28 @@ func (r *run) cancelMidway(at scene, s step, beside *session) {
 	if beside != nil || r.Lane != "sqlite" && at.session.inTx() { // there it is open whether the server saw it, and so failed the transaction
 		return
 	}
-	s.SQL = []statement{of("plain", "SELECT pg_sleep(60)")}
-	if r.Lane == "sqlite" {
-		s.SQL[0].Text = "WITH RECURSIVE s(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM s) SELECT count(*) FROM s"
-	}
+	s.SQL = []statement{r.endless()}
 	r.playCall(at, step{Do: "Get", SQL: []statement{of("plain", "SELECT 1")}}, nil) // so that the cancel does not meet a setup
-	ctx, cancel := context.WithCancel(at.ctx)
-	defer time.AfterFunc(5*time.Millisecond, cancel).Stop()
 	e := r.newEvent(at, s, nil)
-	e.got = call{step: s, roles: r.roles}.make(ctx, at.target)
-	if errors.Is(e.got.err, context.Canceled) {
-		e.got = outcome{err: context.Canceled}
-	}
+	e.got = r.makeAndCancel(at, s, 5*time.Millisecond)
 	r.judge(e, func() outcome { return outcome{err: context.Canceled} })
+}
+
+func (r *run) endless() statement {
+	if r.Lane == "sqlite" {
+		return of("plain", "WITH RECURSIVE s(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM s) SELECT count(*) FROM s")
+	}
+	return of("plain", "SELECT pg_sleep(60)")
+}
+
+func (r *run) makeAndCancel(at scene, s step, after time.Duration) outcome {
+	ctx, cancel := context.WithCancel(at.ctx)
+	defer time.AfterFunc(after, cancel).Stop()
+	got := call{step: s, roles: r.roles}.make(ctx, at.target)
+	if errors.Is(got.err, context.Canceled) {
+		return outcome{err: context.Canceled}
+	}
+	return got
 }
 
 // kill ends all of the pool's connections. A lease that relied on its own must fail from then on, and any other must not notice.

@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -239,15 +238,19 @@ func (r *run) playCall(at scene, s step, beside *session) {
 		return
 	}
 	c := call{step: s, roles: r.roles, began: r.began, leftOpen: &r.leftOpen}
-	ctx := context.WithValue(at.ctx, mishapKey{}, s.Mishap)
-	if s.Mishap == "cancelled" {
-		var cancel func()
-		ctx, cancel = context.WithCancel(ctx)
-		cancel()
-	}
 	e := r.newEvent(at, s, beside)
-	e.got = c.make(ctx, at.target)
+	e.got = c.make(withMishap(at.ctx, s.Mishap), at.target)
 	r.judge(e, func() outcome { return r.onOracle(at, c) })
+}
+
+func withMishap(ctx context.Context, mishap string) context.Context {
+	ctx = context.WithValue(ctx, mishapKey{}, mishap)
+	if mishap != "cancelled" {
+		return ctx
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	cancel()
+	return ctx
 }
 
 func (r *run) onOracle(at scene, c call) outcome {
@@ -268,30 +271,6 @@ func (r *run) onOracle(at scene, c call) outcome {
 	}
 	c.oracle = true
 	return c.make(r.ctx, t)
-}
-
-func (r *run) playTogether(at scene, s step) {
-	if at.conn != nil || at.depth > 0 || at.session != nil && at.session.inTx() { // there, their order would matter
-		return
-	}
-	calls, events := make([]call, len(s.Steps)), make([]*event, len(s.Steps))
-	if at.session == nil {
-		at.session = &session{run: r}
-		defer at.session.close()
-	}
-	var running sync.WaitGroup
-	for i, read := range s.Steps {
-		calls[i] = call{step: r.fit(at, read), roles: r.roles, began: r.began}
-		events[i] = r.newEvent(at, calls[i].step, nil)
-	}
-	for i := range calls {
-		running.Go(func() { events[i].got = calls[i].make(at.ctx, at.target) })
-	}
-	running.Wait()
-	for i, e := range events {
-		r.steps++
-		r.judge(e, func() outcome { return r.onOracle(at, calls[i]) })
-	}
 }
 
 func (r *run) anyHas(kind string) bool {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math"
 	"strings"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -109,7 +110,10 @@ func (c *conn) Run(ctx context.Context, prepared pool.Statement, r *pool.Request
 	if err != nil || r.Form != pool.Query {
 		return nil, c.finish(err)
 	}
-	return &call.rows, pool.Outcome{Class: call.class, Suspect: call.statement.Found.Suspect, InTx: c.link.InTx() && !call.endsTx}
+	return &call.rows, pool.Outcome{
+		Class: call.class, Suspect: call.statement.Found.Suspect, InTx: c.link.InTx() && !call.endsTx,
+		Next: c.next(), Tentative: c.group != nil && c.group.Cancelled, Unclean: c.view.NeedsReset(),
+	}
 }
 
 // admit starts a call, and refuses one that cannot be kept to its tenant. Nothing of the caller's has been sent if it fails.
@@ -119,6 +123,7 @@ func (c *conn) admit(ctx context.Context, prepared pool.Statement, r *pool.Reque
 	switch {
 	case (s.Restarts || s.Chains) && (r.Settings != "" || r.SetUp != nil):
 		return tenant.ErrOutlasts
+	case c.isNext(r):
 	case c.link.InTx():
 		runsIn = callersTx
 	case r.SetUp != nil && !needsNoTenant(s, r.Form):
@@ -142,10 +147,13 @@ func (c *conn) admit(ctx context.Context, prepared pool.Statement, r *pool.Reque
 	call.runsIn = runsIn
 	call.endsTx = runsIn == wrapperTx
 	call.args = appendValues(call.args, r.Args)
+	if c.isNext(r) { // the rest was done before it was sent
+		return c.link.StartCall(ctx)
+	}
 	if err := c.checkSettings(); err != nil {
 		return err
 	}
-	c.requirePosition(r.Position)
+	c.requirePosition(r.AsOf)
 	c.view.Starting(s)
 	if err := c.link.StartCall(ctx); err != nil {
 		return err
@@ -187,11 +195,11 @@ func (c *conn) checkSettings() error {
 }
 
 // requirePosition guards a read on a standby. A connection's server never goes back, so it is asked only for more than it has shown.
-func (c *conn) requirePosition(offset uint64) {
-	if offset == 0 {
+func (c *conn) requirePosition(asOf *pool.Progress) {
+	if asOf == nil {
 		return
 	}
-	needed := c.pool.standby.Needed(offset)
+	needed := c.pool.standby.Needed(asOf.Position)
 	if c.pool.cfg.TransactionPooling || !c.replayed.Covers(needed) {
 		c.call.guard = needed
 	}
@@ -214,24 +222,37 @@ func (c *conn) finish(err error) pool.Outcome {
 		call.class |= pool.Doubt
 	}
 	c.leftovers.After(err)
-	if err == nil {
-		c.link.Answered()
-	} else if code := dberrors.Code(err); code == codeNoFunction || code == codeNoTable {
+	c.notePace(c.link.EndCall(err == nil), err)
+	if code := dberrors.Code(err); code == codeNoFunction || code == codeNoTable {
 		c.view.NoteMissing()
 	}
 	if err == nil && call.guarded() {
 		c.replayed = call.guard
 	}
-	if call.runsIn == noTx && c.link.Pg.TxStatus() == 'T' { // it has begun a transaction
+	if call.runsIn == noTx && c.link.Pg.TxStatus() == 'T' && call.way != inGroup { // it has begun a transaction
 		c.link.Queue(c.view.Settings().Local...)
 	}
 	c.settleScript(err)
+	lost := call.way == inGroup && c.lostToOthers(err)
 	if call.way == byRaw {
 		err = c.explainRaw(err)
 	} else {
 		err = c.translate(call.ctx, err, c.commitPoint())
 	}
-	return c.end(err, call.class)
+	if call.way == inGroup {
+		c.settleGroup()
+	}
+	out := c.end(err, call.class)
+	out.Lost = lost
+	return out
+}
+
+// notePace follows how long a call has taken.
+func (c *conn) notePace(took time.Duration, err error) {
+	if err == nil && c.call.way == byPipeline {
+		c.pool.roundTrip.note(took)
+	}
+	c.call.statement.NoteSlow(took > c.pool.roundTrip.slowAfter())
 }
 
 // follow notes what a statement that has run, or may have, has done to the connection.
@@ -332,9 +353,13 @@ func (c *conn) Abandon() pool.Outcome {
 		c.follow(s)
 	}
 	c.call.clear()
-	if endsTx {
+	switch {
+	case c.group != nil:
+		c.link.Drop()
+		c.settleGroup()
+	case endsTx:
 		c.undoWrapper()
-	} else if c.link.Pg.IsBusy() {
+	case c.link.Pg.IsBusy():
 		_ = c.pgx.Close(link.EndedContext())
 	}
 	return c.outcome(nil, class|pool.Boundary) // anything may have been committed

@@ -37,6 +37,7 @@ type common struct {
 	watch     *standby.Watch   // nil unless the pool has replicas
 	standby   *standby.Standby // nil unless the pool is a replica
 
+	roundTrip   roundTrip
 	wasWritable atomic.Bool   // some connection has been able to write
 	busy        atomic.Uint64 // counts the Busy errors
 }

@@ -34,6 +34,7 @@ type conn struct {
 	writable   bool             // as the server reported once the connection was set up
 
 	checkout
+	answers
 	call call
 }
 
@@ -64,6 +65,9 @@ func (p *common) adopt(ctx context.Context, native *pgx.Conn, cc *pgx.ConnConfig
 	if err := p.setUp(ctx, native); err != nil {
 		return err
 	}
+	if err := p.roundTrip.measure(ctx, pg); err != nil {
+		return err
+	}
 	c.loan.TakeUsed()
 	c.writable = !c.link.ReadOnly()
 	if c.writable {
@@ -92,7 +96,7 @@ func enter(slot int, held *pgxpool.Conn) *conn {
 
 // outcome describes a call that has ended. class is what it has run.
 func (c *conn) outcome(err error, class pool.Class) pool.Outcome {
-	out := pool.Outcome{Err: err, Class: class, InTx: c.link.InTx()}
+	out := pool.Outcome{Err: err, Class: class, InTx: c.link.InTx(), Next: c.next(), Unclean: c.view.NeedsReset()}
 	out.Broken = c.pgx.IsClosed() || c.link.Retired && !out.InTx
 	out.Unsent = out.Broken && c.link.Unsent
 	if !out.InTx || class.Has(pool.Boundary) {
@@ -104,6 +108,7 @@ func (c *conn) outcome(err error, class pool.Class) pool.Outcome {
 // Release implements [pool.Conn].
 func (c *conn) Release(dirty bool) {
 	defer c.leave()
+	c.skipTo(nil)
 	if c.link.InTx() {
 		_ = c.rollback(0) // a failure closes the connection
 	}

@@ -34,20 +34,22 @@ func (c *conn) listItems(r *pool.Request) {
 	call.items = call.items[:0]
 	b := call.batch()
 	if b == nil {
-		it := c.addItem(r.SQL, r.Prepared && (len(call.args) > 0 || call.form != pool.Exec || hasParameters(r.SQL)))
+		it := c.newItem(r.SQL, r.Prepared && (len(call.args) > 0 || call.form != pool.Exec || hasParameters(r.SQL)))
 		it.takeOptions(call.args, call.form == pool.Query)
+		call.items = append(call.items, it)
 		return
 	}
 	for _, q := range b.QueuedQueries {
-		c.addItem(q.SQL, b.IsPrepared(q)).args = q.Arguments
+		it := c.newItem(q.SQL, b.IsPrepared(q))
+		it.args = q.Arguments
+		call.items = append(call.items, it)
 	}
 }
 
-func (c *conn) addItem(sql string, prepared bool) *item {
+func (c *conn) newItem(sql string, prepared bool) item {
 	it := item{Want: kept.Want{Key: kept.Key{SQL: sql}}, prepared: prepared}
 	it.setMode(c.pool.mode)
-	c.call.items = append(c.call.items, it)
-	return &c.call.items[len(c.call.items)-1]
+	return it
 }
 
 func (it *item) setMode(mode pgx.QueryExecMode) {
@@ -79,13 +81,21 @@ func (it *item) takeOptions(args []any, hasRows bool) {
 // prepareItems has the server describe the items whose mode asks for that, unless they are kept. If the server refuses one, it
 // returns that one's text with the error.
 func (c *conn) prepareItems(keep bool) (refused string, err error) {
+	missing := c.findItems(keep)
+	if len(missing) == 0 {
+		return "", nil
+	}
+	return c.prepare(missing)
+}
+
+// findItems fills in the statements that are kept, and returns those that the server must describe.
+func (c *conn) findItems(keep bool) (missing []*kept.Want) {
 	call, s := &c.call, c.call.statement
 	schema, own := c.view.Epoch()
 	c.kept.KeepUp(kept.Epoch{Schema: schema, Own: own})
 	scope, isOwn := c.view.Scope(s, c.kept.Named())
 	// One item of a batch may change what the names in a later one mean, so the server must read each anew as it runs.
 	redefines := s.Script && (s.Schema || s.Replans)
-	var missing []*kept.Want
 	for i := range call.items {
 		it := &call.items[i]
 		if it.mode > pgx.QueryExecModeDescribeExec {
@@ -105,10 +115,7 @@ func (c *conn) prepareItems(keep bool) (refused string, err error) {
 			missing = append(missing, &call.settings)
 		}
 	}
-	if len(missing) == 0 {
-		return "", nil
-	}
-	return c.prepare(missing)
+	return missing
 }
 
 func (c *conn) prepare(missing []*kept.Want) (refused string, err error) {
@@ -174,19 +181,16 @@ func (c *conn) prefersText() bool {
 	return strings.HasPrefix(c.link.Pg.ParameterStatus("DateStyle"), "ISO")
 }
 
-// enqueue adds an item to a batch.
-func (c *conn) enqueue(batch *pgconn.Batch, it *item) error {
-	formats, err := c.encode(it)
+// enqueue adds the item that has just been encoded to a batch or a group.
+func (c *conn) enqueue(sink link.Sink, it *item, formats []int16) {
 	switch b, s := &c.call.builder, it.Statement; {
-	case err != nil:
 	case s == nil:
-		batch.ExecParams(it.SQL, b.ParamValues, nil, b.ParamFormats, nil)
+		sink.ExecParams(it.SQL, b.ParamValues, nil, b.ParamFormats, nil)
 	case s.Name == "":
-		batch.ExecParams(it.SQL, b.ParamValues, s.ParamOIDs, b.ParamFormats, formats)
+		sink.ExecParams(it.SQL, b.ParamValues, s.ParamOIDs, b.ParamFormats, formats)
 	default:
-		batch.ExecPrepared(s.Name, b.ParamValues, b.ParamFormats, formats)
+		sink.ExecPrepared(s.Name, b.ParamValues, b.ParamFormats, formats)
 	}
-	return err
 }
 
 // sendItems sends the prelude and the items in one pipeline. If an item cannot be encoded, it sends nothing, and returns that
@@ -195,9 +199,12 @@ func (c *conn) sendItems(prelude []link.Step) (results *pgconn.MultiResultReader
 	call := &c.call
 	batch := link.NewBatch(prelude)
 	for i := range call.items {
-		if err := c.enqueue(batch, &call.items[i]); err != nil {
-			return nil, &call.items[i], err
+		it := &call.items[i]
+		formats, err := c.encode(it)
+		if err != nil {
+			return nil, it, err
 		}
+		c.enqueue(batch, it, formats)
 	}
 	results, err = c.link.Send(call.ctx, batch, len(prelude))
 	c.forgetIfOutdated(&call.settings, err)

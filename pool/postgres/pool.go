@@ -16,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/internal/native"
@@ -169,6 +170,9 @@ func (p *Pool) OnRefusal(warn func(code string)) {
 	}
 }
 
+// SlowAfter implements [pool.Pool].
+func (p *Pool) SlowAfter() time.Duration { return p.roundTrip.slowAfter() }
+
 // Info implements [pool.Pool].
 func (p *Pool) Info() pool.Info {
 	cfg := p.cfg
@@ -182,7 +186,7 @@ func (p *Pool) Info() pool.Info {
 	return pool.Info{
 		Config: cfg, Backend: dburl.Postgres, DriverName: "pgx", NativeArgs: true, Mask: sqltext.Postgres.Mask,
 		Database: cmp.Or(p.address.Database, p.address.User), Host: p.address.Host, Port: int(p.address.Port),
-		Native: native.NewConfig(p.address),
+		MayBeRead: classify.ReadTest(sqltext.Postgres), Native: native.NewConfig(p.address),
 	}
 }
 

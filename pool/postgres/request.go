@@ -19,6 +19,15 @@ import (
 
 // Prepare implements [pool.Conn].
 func (c *conn) Prepare(ctx context.Context, r *pool.Request) (pool.Statement, pool.Outcome) {
+	c.skipTo(r.Waiter)
+	if c.isNext(r) {
+		m := c.sent[0]
+		r.SQL = m.request.SQL
+		r.Args = m.request.Args
+		r.Prepared = m.request.Prepared
+		r.Keep = m.request.Keep
+		return c.explain(m.statement, r), c.outcome(nil, 0)
+	}
 	c.link.Unsent = false
 	if err := c.useSettings(r.Settings); err != nil {
 		return pool.Statement{}, c.outcome(err, 0)
@@ -30,7 +39,12 @@ func (c *conn) Prepare(ctx context.Context, r *pool.Request) (pool.Statement, po
 	if err != nil {
 		return pool.Statement{}, c.outcome(err, 0)
 	}
-	prepared := pool.Statement{Class: s.Class, Own: s}
+	return c.explain(s, r), c.outcome(nil, 0)
+}
+
+// explain tells the core what a request's statement would do.
+func (c *conn) explain(s *view.Statement, r *pool.Request) pool.Statement {
+	prepared := pool.Statement{Class: s.Class, Portable: s.Portable(), Own: s}
 	if r.Form == pool.Raw {
 		prepared.Class = pool.Write | pool.State | pool.Boundary
 	}
@@ -38,7 +52,7 @@ func (c *conn) Prepare(ctx context.Context, r *pool.Request) (pool.Statement, po
 		prepared.OnStandby = true
 		prepared.Reads = c.view.Reach(s).Tables
 	}
-	return prepared, c.outcome(nil, 0)
+	return prepared
 }
 
 // useSettings makes later statements and transactions run with the settings.

@@ -21,7 +21,10 @@ const resetScript = `CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; R
 		count(*) FILTER (WHERE NOT name ^@ '` + kept.Prefix + `' AND NOT name ^@ 'stmtcache_') FROM pg_catalog.pg_prepared_statements`
 
 // Reset implements [pool.Conn].
-func (c *conn) Reset(ctx context.Context) pool.Outcome { return c.outcome(c.reset(ctx), 0) }
+func (c *conn) Reset(ctx context.Context) pool.Outcome {
+	c.skipTo(nil)
+	return c.outcome(c.reset(ctx), 0)
+}
 
 // reset closes a connection that it cannot reset.
 func (c *conn) reset(ctx context.Context) error {

@@ -103,9 +103,13 @@ func (r *rows) Close(abort bool) pool.Outcome {
 	cancel.HandleCancel(call.ctx)
 	err := c.closeReply()
 	cancel.HandleUnwatchAfterCancel()
+	if c.group != nil && cancel.Sent {
+		c.group.Cancelled = true
+	}
 	out := c.finish(err)
 	if abort || cancel.Sent && (dberrors.Code(out.Err) == codeCancelled || c.pgx.IsClosed()) {
 		out.Err = nil // our own doing
+		out.Lost = false
 	}
 	return out
 }

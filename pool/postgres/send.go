@@ -18,6 +18,7 @@ type way uint8
 const (
 	unsent     way = iota
 	byPipeline     // in one pipeline with the prelude
+	inGroup        // in one pipeline with other reads, each of which has its own prelude
 	byDescribe     // in one pipeline with the prelude, and only to be parsed
 	byScript       // as one text, which may have several statements
 	byPgx          // through pgx, which must put the arguments into the text
@@ -28,10 +29,18 @@ const (
 // send is the only function by which anything of a caller's reaches the server. It sees to it that the prelude comes first.
 func (c *conn) send(r *pool.Request) error {
 	call := &c.call
+	if c.isNext(r) {
+		call.items = append(call.items[:0], c.take().item)
+		call.way = inGroup
+		return c.runStatement()
+	}
 	c.listItems(r)
 	way := c.chooseWay()
-	if err := c.sendAhead(way); err != nil {
+	if err := c.flushPrelude(way); err != nil {
 		return err
+	}
+	if way == byPipeline && len(r.Others) > 0 && c.sendGroup(r) {
+		way = inGroup
 	}
 	call.way = way
 	switch {
@@ -80,8 +89,8 @@ func (c *conn) chooseWay() way {
 // tenantless reports whether the call is one statement to which settings mean nothing.
 func (cl *call) tenantless() bool { return cl.batch() == nil && needsNoTenant(cl.statement, cl.form) }
 
-// sendAhead sends the prelude by itself, unless it can share the call's pipeline.
-func (c *conn) sendAhead(way way) error {
+// flushPrelude sends the prelude by itself, unless it can share the call's pipeline.
+func (c *conn) flushPrelude(way way) error {
 	call := &c.call
 	// A statement that commits by itself would go on without its settings. In a wrapper, the server refuses its commit.
 	mayCommit := call.statement.OwnTxs
@@ -128,7 +137,8 @@ func (c *conn) hasPrelude() bool {
 
 // sendsSettings reports whether the call has settings, and no transaction that carries them.
 func (c *conn) sendsSettings() bool {
-	return c.call.tenant.Settings != "" && !c.link.InTx() && !c.call.tenantless()
+	carried := c.link.InTx() || c.call.runsIn == wrapperTx
+	return c.call.tenant.Settings != "" && !carried && !c.call.tenantless()
 }
 
 func stepsOf(statements []string) (steps []link.Step) {

@@ -8,12 +8,14 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres/internal/link"
 )
 
 // reply is the server's answer to a call of one text. Its rows come from reader or from viaPgx.
 type reply struct {
 	reader   *pgconn.ResultReader
 	pipeline *pgconn.MultiResultReader // that reader is a part of, if there was a prelude
+	group    *link.Group               // or that it is an answer of
 	viaPgx   pgx.Rows
 	traced   context.Context // with which the user's tracer must hear of its end, if it has yet to
 
@@ -33,6 +35,9 @@ func (c *conn) runStatement() error {
 	if call.form == pool.Query && call.reply.err == nil {
 		return c.openRows()
 	}
+	if call.way == inGroup && call.native != nil {
+		call.native.Answered = true // a lone read's reader would have held this failure
+	}
 	return c.closeReply()
 }
 
@@ -40,6 +45,11 @@ func (c *conn) askServer() {
 	call, r := &c.call, &c.call.reply
 	if tracer := c.pool.tracer; tracer != nil {
 		r.traced = tracer.TraceQueryStart(call.ctx, c.pgx, pgx.TraceQueryStartData{SQL: call.statement.SQL, Args: call.args})
+	}
+	if call.way == inGroup {
+		r.group = c.group
+		r.reader, r.err = c.group.OpenAnswer(call.ctx)
+		return
 	}
 	if call.way == byScript {
 		results := c.link.Pg.Exec(call.ctx, call.statement.SQL)
@@ -110,6 +120,9 @@ func (r *reply) close() error {
 	}
 	if r.pipeline != nil {
 		r.err = cmp.Or(r.err, r.pipeline.Close())
+	}
+	if r.group != nil {
+		r.err = cmp.Or(r.err, r.group.CloseAnswer())
 	}
 	if r.viaPgx != nil {
 		r.viaPgx.Close()

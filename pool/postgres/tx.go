@@ -17,6 +17,7 @@ import (
 
 // Tx implements [pool.Conn].
 func (c *conn) Tx(ctx context.Context, r pool.TxRequest) pool.Outcome {
+	c.skipTo(nil)
 	var class pool.Class
 	if r.Depth == 0 {
 		class = pool.Boundary

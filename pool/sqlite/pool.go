@@ -19,6 +19,7 @@ import (
 
 	"modernc.org/sqlite"
 
+	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/internal/schema"
@@ -177,8 +178,12 @@ func (p *Pool) Info() pool.Info {
 	cfg.ReadOnlyFunctions = slices.Clone(cfg.ReadOnlyFunctions)
 	return pool.Info{
 		Config: cfg, Backend: dburl.SQLite, DriverName: "sqlite3", Database: "main", Mask: sqltext.SQLite.Mask, Warning: p.times.warning,
+		MayBeRead: classify.ReadTest(sqltext.SQLite),
 	}
 }
+
+// SlowAfter implements [pool.Pool].
+func (p *Pool) SlowAfter() time.Duration { return pool.MinSlowAfter }
 
 // Stats implements [pool.Pool].
 func (p *Pool) Stats() pool.Stats {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -59,8 +60,22 @@ func (c *conn) Prepare(ctx context.Context, r *pool.Request) (pool.Statement, po
 	}
 	// For any other write, only its program can tell, and that is rare.
 	queues := s.Class.Has(pool.Write) && s.Data && !c.others && r.Form != pool.Check
-	return pool.Statement{Class: s.Class, Queues: queues, Own: s}, c.outcome(err)
+	return pool.Statement{Class: s.Class, Queues: queues, Portable: c.portable(s), Own: s}, c.outcome(err)
 }
+
+// portable reports whether a statement is a read that asks nothing about its own connection.
+func (c *conn) portable(s *statement) bool {
+	if !s.IsRead() || s.compiled == nil || s.asks != 0 || s.asksTotal {
+		return false
+	}
+	return !slices.ContainsFunc(s.reads, func(t tableName) bool {
+		mayBePrivate := t.database != "main" && (c.others || t.database != "") // it may be temporary, or in an attached :memory:
+		return mayBePrivate || strings.HasPrefix(t.name, "pragma_") || t.name == "sqlite_stmt"
+	})
+}
+
+// Skip implements [pool.Conn]. SQLite has no round trips to save, so it sends nothing ahead.
+func (c *conn) Skip() pool.Outcome { return c.outcome(nil) }
 
 // statement finds or makes the statement for a request. It returns one even with an error.
 func (c *conn) statement(ctx context.Context, r *pool.Request) (*statement, error) {

@@ -46,6 +46,7 @@ type heard struct {
 	reads, writes []tableName
 	timed         []string // the tables that it writes, or whose times it reads, if their forms differ
 	asks          counts
+	asksTotal     bool // it calls total_changes
 	suspect       string
 	depends       *pool.Reach         // worked out from reads, once it is needed
 	parameters    []driver.NamedValue // with no values, for EXPLAIN
@@ -74,6 +75,7 @@ func (c *conn) authorize(action sqlite.AuthorizerActionCode, name, function, dat
 			s.suspect = function
 		}
 		s.asks |= countOf(sqltext.FoldASCII(function))
+		s.asksTotal = s.asksTotal || sqltext.FoldASCII(function) == "total_changes"
 	case sqlite.AuthTransaction, sqlite.AuthSavepoint:
 		c.boundaries++
 	case sqlite.AuthPragma:

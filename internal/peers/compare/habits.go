@@ -229,6 +229,14 @@ func (s *suite) compareHabit(db *lease.DB, plain *sqlx.DB, h habit, size int) st
 	return fmt.Sprintf("%6d: time %.2f, heap %.2f (%5.1f MiB)", size, median(times), median(heaps), ourHeap/(1<<20))
 }
 
+func fiveSlowReads(ctx context.Context, db handle) {
+	var group sync.WaitGroup
+	for range 5 {
+		group.Go(func() { check(db.GetContext(ctx, new(string), "SELECT pg_sleep(0.2)::text")) })
+	}
+	group.Wait()
+}
+
 // latencies times what only PostgreSQL can make slow.
 func (s *suite) latencies(db *lease.DB, plain *sqlx.DB, url string) {
 	fmt.Println("\nLatencies on PostgreSQL, in ms")
@@ -236,13 +244,8 @@ func (s *suite) latencies(db *lease.DB, plain *sqlx.DB, url string) {
 		title string
 		use   func(context.Context, handle)
 	}{
-		{"five goroutines of one request, each a 200 ms query", func(ctx context.Context, db handle) {
-			var group sync.WaitGroup
-			for range 5 {
-				group.Go(func() { execute(lease.Parallel(ctx), db, "SELECT pg_sleep(0.2)") })
-			}
-			group.Wait()
-		}},
+		{"five goroutines of one request, each a 200 ms query", fiveSlowReads},
+		{"the same with lease.Parallel", func(ctx context.Context, db handle) { fiveSlowReads(lease.Parallel(ctx), db) }},
 		{"the first row of an export of 1 kB every 5 ms", func(ctx context.Context, db handle) {
 			ctx, cancel := context.WithCancel(ctx)
 			defer cancel()

@@ -19,6 +19,7 @@ func (s *suite) trips(direct string) {
 	proxy, closeProxy, err := testdb.NewProxy(direct, time.Millisecond)
 	check(err)
 	defer closeProxy()
+	s.countFanOutTrips(direct)
 	for _, way := range [][2]string{{"on loopback", direct}, {"at 1 ms", proxy.URL}} {
 		settings := map[string]string{"app.tenant": "7"}
 		plain, conns := open(pool.Config{URL: way[1]}), openPgx(way[1])
@@ -45,6 +46,7 @@ func (s *suite) trips(direct string) {
 					return cmp.Or(err, threeReads(tx)(ctx, n))
 				})
 			}})
+		s.fanOut(way[0], plain, conns)
 		conns.Close()
 		check(errors.Join(plain.Close(), tenants.Close()))
 	}

@@ -66,7 +66,7 @@ type Use struct{ Held, Idle, Pinned time.Duration }
 
 // wakeLocked ends a rest.
 func (h *Holder) wakeLocked(now time.Duration, next doing) {
-	if h.doing == resting && (h.pins&^shortStream != 0 || h.acquires > 0) {
+	if h.doing == resting && (h.pins&^(shortStream|answers) != 0 || h.acquires > 0) {
 		h.pinnedIdle += now - h.idleSince
 	}
 	h.doing = next
@@ -90,21 +90,33 @@ func (h *Holder) startWork(c *Call) {
 	h.lastSQL = cmp.Or(c.SQL, h.lastSQL)
 	c.Start = max(c.Start, h.idleSince)
 	h.wakeLocked(c.Start, running)
+	h.startCallLocked(c.Start)
 	if c.Tx == nil {
 		h.yielding = c.Yield
 	}
 }
 
 // stopWork adds the call, and the time since startWork, to the totals.
-func (h *Holder) stopWork(c *Call) { h.account(c, c.Sent && c.Op.IsStatement()) }
-
-// rest is stopWork for a call that will go on.
-func (h *Holder) rest(c *Call) { h.account(c, false) }
-
-func (h *Holder) account(c *Call, statement bool) {
+func (h *Holder) stopWork(c *Call) {
 	now := h.now()
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	h.restLocked(c, now)
+	h.inCall = false
+	if c.Sent && c.Op.IsStatement() {
+		h.totals.Statements++
+	}
+}
+
+// rest is stopWork for a call that will go on.
+func (h *Holder) rest(c *Call) {
+	now := h.now()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.restLocked(c, now)
+}
+
+func (h *Holder) restLocked(c *Call, now time.Duration) {
 	if h.doing == running {
 		took := now - c.Start
 		h.doing = resting
@@ -112,9 +124,6 @@ func (h *Holder) account(c *Call, statement bool) {
 		h.worked += took
 		h.totals.InDatabase += took
 		c.Took += took
-	}
-	if statement {
-		h.totals.Statements++
 	}
 }
 

@@ -1,9 +1,6 @@
 package core
 
 import (
-	"cmp"
-	"context"
-	"sync"
 	"time"
 
 	"github.com/dblease/dblease/lease/internal/fresh"
@@ -43,6 +40,10 @@ func (l *Lease) OutdateBefore(read *Stamp) {
 func (l *Lease) Recall(key []byte, now time.Duration, firstOnly bool) *values.Result {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	return l.recallLocked(key, now, firstOnly)
+}
+
+func (l *Lease) recallLocked(key []byte, now time.Duration, firstOnly bool) *values.Result {
 	if l.cache == nil {
 		return nil
 	}
@@ -71,27 +72,4 @@ func (l *Lease) Remember(key []byte, r *values.Result, read Stamp, reach pool.Re
 		r.Shared = true
 		l.cache.Put(key, &entry{r.Copy(), read.asOf, reach}, r.Size, read.own)
 	}
-}
-
-// Lead is for a read on one of the lease's spares, which has not waited for the lease's turn. If the same read is running, Lead
-// waits for it and returns nil. Otherwise later callers wait until the returned function is called, which may be repeated.
-func (l *Lease) Lead(ctx context.Context, key []byte) (finish func()) {
-	text, finished := string(key), make(chan struct{})
-	l.mu.Lock()
-	running := l.spares.running[text]
-	l.spares.running[text] = cmp.Or(running, finished)
-	l.mu.Unlock()
-	if running != nil {
-		select {
-		case <-running:
-		case <-ctx.Done():
-		}
-		return nil
-	}
-	return sync.OnceFunc(func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		delete(l.spares.running, text)
-		close(finished)
-	})
 }

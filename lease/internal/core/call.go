@@ -65,13 +65,17 @@ type Call struct {
 
 	Yield    bool // give the connection back afterwards
 	Outlives bool // the transaction that it begins does not end with its context
-	Parallel bool // it runs on a spare only for speed, and fails with ErrOccupied if that would change its meaning
+	Parallel bool // it would rather run on a free connection than wait at all
 
 	// For a call from database/sql.
 	OfConn  func() bool // says whether a sql.Conn makes the call; it may be slow
+	OneConn bool        // a spare will not do
 	Pinning bool        // it has just added an SQLConn pin itself, so no earlier call relies on that pin
 
 	Vet func(pool.Statement) error // if set, it sees the statement before it runs, and may refuse it
+
+	route
+	flight
 
 	// Run fills in the rest.
 	Effect
@@ -155,6 +159,8 @@ func (h *Holder) absorb(c *Call, out pool.Outcome) error {
 	h.inTx = out.InTx
 	h.broken = out.Broken
 	h.unsent = out.Unsent
+	h.unclean = out.Unclean
+	h.next = out.Next
 	c.Changed = append(c.Changed, out.Changed...)
 	if out.Stalled {
 		h.source.env.Listener.Stalled(h)

@@ -12,8 +12,11 @@ import (
 	"github.com/dblease/dblease/pool"
 )
 
-var errConnectionLost = fmt.Errorf("%w: its connection was lost, and with it a transaction or connection state",
-	dberrors.ErrLeaseEnded)
+var (
+	errConnectionLost = fmt.Errorf("%w: its connection was lost, and with it a transaction or connection state",
+		dberrors.ErrLeaseEnded)
+	errNoneFree = errors.New("core: no connection is free") // it never reaches a user
+)
 
 // checkout is a connection and what has happened on it. It starts afresh with each connection.
 type checkout struct {
@@ -22,7 +25,9 @@ type checkout struct {
 	marks   Pins // hasState and inDoubt, which last until a reset
 	history history
 
-	inTx, broken, unsent bool // from the last [pool.Outcome]
+	// From the last [pool.Outcome].
+	inTx, broken, unsent, unclean bool
+	next                          *pool.Waiter
 
 	watch *time.Timer // for LongHold
 }
@@ -55,14 +60,18 @@ func (h *Holder) Connect(ctx context.Context) error {
 	return h.checkOut(ctx, lender.Ask{Since: h.now()})
 }
 
-// tryConnect takes a connection if one is free and nobody waits for it, and reports whether it did. The caller has the turn.
-func (h *Holder) tryConnect(ctx context.Context) bool {
+// tryConnect takes a connection if one is free and nobody waits for it. After a failure the caller must use another holder. The caller
+// has the turn.
+func (h *Holder) tryConnect(ctx context.Context) error {
 	since := h.now()
-	if !h.source.Slots.TryTake(ctx, &h.ticket, since) || h.open(ctx, since) != nil {
-		return false // after a failure, the caller waits for a connection that works
+	if !h.source.Slots.TryTake(ctx, &h.ticket, since) {
+		return errNoneFree
+	}
+	if err := h.open(ctx, since); err != nil {
+		return err
 	}
 	h.noteCheckout(ctx, since, nil)
-	return true
+	return nil
 }
 
 // Await does the wait for a connection that Run would do, and returns a reading of the clock from after it. The caller

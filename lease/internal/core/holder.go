@@ -15,8 +15,10 @@ import (
 var (
 	// errEnded means that the holder has ended, and the call may run on another. It never reaches a user.
 	errEnded = errors.New("core: the holder has ended")
-	// ErrOccupied means that the holder is in use, and the call may run on another. It never reaches a user.
-	ErrOccupied = errors.New("core: the holder is occupied")
+	// errOccupied means that the holder is in use, and the call may run on another. It never reaches a user.
+	errOccupied = errors.New("core: the holder is occupied")
+	// ErrAgain means that the call has had no effect, and must start again. It then takes a plainer way, so this cannot go on for ever.
+	ErrAgain = errors.New("core: the call must start again")
 
 	errStateEnded = fmt.Errorf("%w, and the connection state that it had set is gone; use Detach for work that "+
 		"outlives it", dberrors.ErrLeaseEnded)
@@ -51,7 +53,7 @@ type Holder struct {
 	role   role
 
 	slot atomic.Int32 // of the last checkout
-	turn turn.Turn
+	turn turn.Turn[waiter]
 
 	// These belong to whoever has the turn.
 	ticket lender.Ticket
@@ -69,6 +71,7 @@ type Holder struct {
 	acquires int32
 	sqlConns int32
 	activity
+	waiting
 }
 
 func (h *Holder) init(source *Source, l *Lease, role role) {
@@ -97,8 +100,8 @@ func (h *Holder) Source() *Source { return h.source }
 func (h *Holder) Slot() int { return int(h.slot.Load()) }
 
 // enter takes the turn for a call outside any Tx. If it succeeds, Leave must follow.
-func (h *Holder) enter(ctx context.Context) error {
-	err := h.take(ctx)
+func (h *Holder) enter(c *Call) error {
+	err := h.await(c)
 	if err == errEnded && h.Pins().Has(hasState) {
 		return errStateEnded
 	}
@@ -107,14 +110,14 @@ func (h *Holder) enter(ctx context.Context) error {
 	}
 	return h.orLeave(func() error {
 		if h.tx == nil {
-			if err := h.bufferStream(ctx); err != nil || h.stream == nil {
+			if err := h.bufferStream(c.Ctx); err != nil || h.stream == nil {
 				return err
 			}
 		}
 		if h.findPins().Has(hasState) {
 			return errNoSpare
 		}
-		return ErrOccupied
+		return errOccupied
 	})
 }
 
@@ -133,8 +136,10 @@ func (h *Holder) tryEnter() bool {
 	return true
 }
 
-func (h *Holder) take(ctx context.Context) error {
-	if err := h.turn.Take(ctx); err != turn.ErrClosed {
+func (h *Holder) take(ctx context.Context) error { return h.takeAs(ctx, nil) }
+
+func (h *Holder) takeAs(ctx context.Context, w *waiter) error {
+	if err := h.turn.Take(ctx, w); err != turn.ErrClosed {
 		return err
 	}
 	return errEnded
@@ -166,10 +171,15 @@ func (h *Holder) settle() {
 	found := h.findPins()
 	h.mu.Lock()
 	h.pins = found
+	h.mayHaveState = h.unclean
 	pins, yielding := h.pinsLocked(), h.yielding
 	h.mu.Unlock()
 	if h.role.endsByItself() && !h.occupied() {
 		h.turn.Close()
+	}
+	if h.hasUnwantedAnswer() {
+		h.turn.GiveNextTo(h.skipAnswer)
+		return
 	}
 	h.ended = h.turn.Closed()
 	switch {

@@ -2,17 +2,12 @@ package core
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
 
-	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/reqcache"
 )
-
-var errOneConn = fmt.Errorf("%w by a transaction or an unread result, and a sql.Conn cannot use a second connection",
-	dberrors.ErrLeaseOccupied)
 
 // Lease is one unit of work. Goroutines may share it.
 type Lease struct {
@@ -37,13 +32,13 @@ type Lease struct {
 	cache    *reqcache.Cache[*entry] // nil until it has an entry, and once the lease has ended
 	spares   *spares                 // nil until it has had one
 	repeats  map[string]int
+	flights  flights
 }
 
 // spares is what a lease knows of its other holders. Most leases have none.
 type spares struct {
-	live    []*Holder
-	spent   Totals                   // by those that have ended
-	running map[string]chan struct{} // the reads that are running on them, by cache key
+	live  []*Holder
+	spent Totals // by those that have ended
 }
 
 // Init starts a zero Lease with one reference.
@@ -112,50 +107,6 @@ func (l *Lease) Unref() {
 	}
 }
 
-// Enter chooses the holder for a call outside any transaction, and takes its turn. That is the lease's own, a spare if
-// that one is occupied, or one with no lease if l is nil or has ended. With oneConn, a spare will not do.
-func Enter(ctx context.Context, env *Env, l *Lease, oneConn bool) (*Holder, error) {
-	if l == nil {
-		return newHolder(env.Primary, nil, forOneCall), nil
-	}
-	switch err := l.main.enter(ctx); {
-	case err == ErrOccupied && oneConn:
-		return nil, errOneConn
-	case err != ErrOccupied && err != errEnded:
-		return &l.main, err
-	}
-	if spare := l.newSpare(); spare != nil {
-		return spare, nil
-	}
-	return newHolder(env.Primary, nil, forOneCall), nil
-}
-
-// EnterAtOnce takes the turn of the lease's own holder if that is free, or else of a spare if the pool has a connection
-// free. It returns nil if the call must take its turn after all.
-func (l *Lease) EnterAtOnce(ctx context.Context) *Holder {
-	if l.main.tryEnter() {
-		return &l.main
-	}
-	if l.main.Pins().Has(hasState | inDoubt | transaction) {
-		return nil // a statement could mean something else on another connection
-	}
-	spare := l.newSpare()
-	if spare != nil && !spare.tryConnect(ctx) {
-		spare.Leave()
-		return nil
-	}
-	return spare
-}
-
-// newSpare returns a holder whose turn the caller has, or nil if the lease has ended.
-func (l *Lease) newSpare() *Holder {
-	spare := newHolder(l.env.Primary, l, asSpare)
-	if !l.adopt(spare) {
-		return nil
-	}
-	return spare
-}
-
 // adopt makes a holder end with the lease, and reports false if that has ended already.
 func (l *Lease) adopt(h *Holder) bool {
 	l.mu.Lock()
@@ -164,7 +115,7 @@ func (l *Lease) adopt(h *Holder) bool {
 		return false
 	}
 	if l.spares == nil {
-		l.spares = &spares{running: map[string]chan struct{}{}}
+		l.spares = new(spares)
 	}
 	l.spares.live = append(l.spares.live, h)
 	return true
@@ -187,6 +138,9 @@ func (l *Lease) holderEnded(h *Holder, leakedTx bool) {
 	l.mu.Unlock()
 	if report {
 		l.env.Listener.Leaked(l, leakedTx, leakedRows)
+	}
+	if h.role == asSpare {
+		l.main.moveWaiters() // its connection is free again
 	}
 	if h == &l.main && !l.anonymous() {
 		l.env.Listener.Ended(l)

@@ -13,6 +13,7 @@ const (
 	transaction Pins = 1 << iota
 	longStream       // a result is still being read
 	shortStream      // the same, but only because reading it ahead could have taken long
+	answers          // reads have been sent ahead of their turn
 	hasState         // a statement has set connection state, or has begun a transaction that no Tx stands for
 	inDoubt          // a statement may have set state
 	Acquire          // counted
@@ -34,7 +35,7 @@ func (p Pins) explain(cause string) string {
 		return "it has set connection state"
 	case p.Has(inDoubt):
 		return "it ran a statement that may have set connection state"
-	case p.Has(longStream):
+	case p.Has(longStream | answers):
 		return "a result is still being read"
 	case p.Has(Acquire):
 		return "it came from Acquire or Conn, and has not been released"
@@ -57,6 +58,9 @@ func (h *Holder) findPins() Pins {
 		pins |= shortStream
 	} else if h.stream != nil {
 		pins |= longStream
+	}
+	if h.next != nil {
+		pins |= answers
 	}
 	return pins
 }
@@ -82,7 +86,7 @@ func (h *Holder) pinsLocked() Pins {
 // reliesOnConn reports whether later calls would miss something on another connection. A broken connection that they
 // rely on stays, so that they fail.
 func (h *Holder) reliesOnConn(pins Pins) bool {
-	return pins&^(Acquire|SQLConn) != 0 || pins.Has(Acquire) && h.history != unused
+	return pins&^(Acquire|SQLConn|answers) != 0 || pins.Has(Acquire) && h.history != unused
 }
 
 // Pin adds one of the counted reasons.
@@ -105,6 +109,12 @@ func (h *Holder) count(reason Pins, delta int32) bool {
 		h.sqlConns += delta
 	}
 	return reason == Acquire || h.yielding || h.source.Slots.Wanted()
+}
+
+func (h *Holder) isYielding() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.yielding
 }
 
 func (h *Holder) keepYielding() {

@@ -21,14 +21,13 @@ var (
 type ReplicaRead func(*Holder) (*values.Result, error)
 
 // ReadReplica runs read on the lease's replica. The first call tries the candidates in order, for as long as they have no
-// connection free or read fails with ErrBehind. With atOnce it fails rather than wait for the turn. After any failure the primary
-// must answer.
-func (l *Lease) ReadReplica(ctx context.Context, atOnce bool, candidates func() []*Source, read ReplicaRead) (*values.Result, error) {
+// connection free or read fails with ErrBehind. After any failure but ErrAgain, the primary must answer.
+func (l *Lease) ReadReplica(c *Call, candidates func() []*Source, read ReplicaRead) (*values.Result, error) {
 	if l.onPrimary.Load() {
 		return nil, errOnPrimary
 	}
 	for h := l.replica.Load(); h != nil; h = l.replica.Load() {
-		err := h.enterReplica(ctx, atOnce)
+		err := h.enterReplica(c)
 		if err == errEnded && h != l.replica.Load() {
 			continue // it was a candidate that has failed
 		}
@@ -44,23 +43,23 @@ func (l *Lease) ReadReplica(ctx context.Context, atOnce bool, candidates func() 
 	for _, source := range candidates() {
 		h := newHolder(source, l, forReplica)
 		if !l.replica.CompareAndSwap(nil, h) {
-			return l.ReadReplica(ctx, atOnce, candidates, read)
+			return l.ReadReplica(c, candidates, read)
 		}
-		if r, err := l.firstRead(ctx, h, read); err != ErrBehind {
+		if r, err := l.firstRead(c.Ctx, h, read); err != ErrBehind {
 			return r, err
 		}
 	}
 	return nil, errOnPrimary
 }
 
-func (h *Holder) enterReplica(ctx context.Context, atOnce bool) error {
+func (h *Holder) enterReplica(c *Call) error {
 	switch {
-	case !atOnce:
-		return h.enter(ctx)
+	case !c.Parallel:
+		return h.enter(c)
 	case h.tryEnter():
 		return nil
 	}
-	return ErrOccupied
+	return errOccupied
 }
 
 func (l *Lease) firstRead(ctx context.Context, h *Holder, read ReplicaRead) (r *values.Result, err error) {
@@ -69,7 +68,7 @@ func (l *Lease) firstRead(ctx context.Context, h *Holder, read ReplicaRead) (r *
 		return nil, errOnPrimary
 	}
 	err = ErrBehind
-	if h.tryConnect(ctx) {
+	if h.tryConnect(ctx) == nil {
 		r, err = read(h)
 	}
 	if err == ErrBehind {

@@ -45,8 +45,10 @@ func (h *Holder) statement(c *Call) error {
 			return err
 		}
 	}
-	rows, out := h.conn.Run(c.Ctx, s, &c.Request)
+	rows, out := h.runWithOthers(c, s)
 	switch {
+	case out.Lost:
+		return h.sendAgain(c, out)
 	case c.Op == Check:
 		return h.absorb(c, out)
 	case rows == nil:
@@ -67,16 +69,19 @@ func (h *Holder) prepare(c *Call) (pool.Statement, error) {
 	if err := h.absorb(c, out); err != nil {
 		return s, err
 	}
+	if s.Class != 0 { // its answer will not be shared, so nobody need wait for it
+		c.StopLeading()
+	}
 	if c.Vet != nil {
 		if err := c.Vet(s); err != nil {
 			return s, err
 		}
 	}
-	return s, h.refusal(c)
+	return s, h.refusal(c, s)
 }
 
 // refusal returns an error for a statement that would not mean here what its author meant.
-func (h *Holder) refusal(c *Call) error {
+func (h *Holder) refusal(c *Call, s pool.Statement) error {
 	fleeting := h.role.fleeting() && c.Tx == nil // nothing that follows will run on this connection
 	if c.Op != Raw {
 		if err := h.allow(c.Class); err != nil {
@@ -84,8 +89,9 @@ func (h *Holder) refusal(c *Call) error {
 		}
 	}
 	switch {
-	case c.Parallel && c.Class.Has(pool.State|pool.NeedsLease|pool.LastWrite|pool.Boundary):
-		return ErrOccupied
+	case !c.detour.suits(s):
+		c.stays = true
+		return ErrAgain
 	case c.Class.Has(pool.State|pool.NeedsLease) && fleeting && h.role == asSpare:
 		return errStateOnSpare
 	case c.Class.Has(pool.NeedsLease) && fleeting && !h.keeps(c):
@@ -123,6 +129,9 @@ func (h *Holder) read(c *Call, rows pool.Rows, started pool.Outcome) error {
 		r.Fill(rows, max(values.ReadAhead, c.Room))
 	}
 	r.FillAhead(rows)
+	if !r.Done && c.Op != First && started.Tentative {
+		return h.sendAgain(c, rows.Close(true))
+	}
 	if !r.Done && c.Op != First {
 		h.startStream(c, rows)
 		h.note(c, started, nil)
@@ -132,6 +141,9 @@ func (h *Holder) read(c *Call, rows pool.Rows, started pool.Outcome) error {
 		r.SkipRest(rows, func() bool { return true })
 	}
 	out := r.Close(rows, false)
+	if out.Lost {
+		return h.sendAgain(c, out)
+	}
 	failure := r.Failure()
 	err := h.conclude(c, out, failure)
 	rowsComeFirst := err == failure && r.Rows > 0 && !c.Class.Has(pool.Write)

@@ -10,13 +10,13 @@ import (
 
 func TestTurnsComeInOrderAndAWaitCanEnd(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var turn Turn
+		var turn Turn[int]
 		require.True(t, turn.Try())
 		impatient, cancel := context.WithCancel(t.Context())
 		var order []int
 		for i, ctx := range []context.Context{t.Context(), impatient, t.Context(), t.Context()} {
 			go func() {
-				if turn.Take(ctx) == nil {
+				if turn.Take(ctx, nil) == nil {
 					turn.Give(func() { order = append(order, i) })
 				}
 			}()
@@ -32,7 +32,7 @@ func TestTurnsComeInOrderAndAWaitCanEnd(t *testing.T) {
 }
 
 func TestAPokeDuringTheLastCheckIsNotMissed(t *testing.T) {
-	var turn Turn
+	var turn Turn[int]
 	checks := 0
 	turn.Poke(func() {
 		checks++
@@ -47,14 +47,14 @@ func TestAPokeDuringTheLastCheckIsNotMissed(t *testing.T) {
 
 func TestCloseFailsWaitersAndLeavesTheCheckToTheCurrentTurn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var turn Turn
+		var turn Turn[int]
 		require.True(t, turn.Try())
 		waiter := make(chan error)
-		go func() { waiter <- turn.Take(t.Context()) }()
+		go func() { waiter <- turn.Take(t.Context(), nil) }()
 		synctest.Wait()
 		turn.PokeAndClose(func() { t.Error("it ran without the turn") })
 		require.Equal(t, ErrClosed, <-waiter)
 		turn.Give(func() {})
-		require.Equal(t, ErrClosed, turn.Take(t.Context()))
+		require.Equal(t, ErrClosed, turn.Take(t.Context(), nil))
 	})
 }

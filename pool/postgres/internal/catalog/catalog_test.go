@@ -125,7 +125,7 @@ func TestFunctionsAreJudgedByWhatCanBeRead(t *testing.T) {
 		"TABLE scratch":                        {ofServer: true},
 	} {
 		f := d.judge(query)
-		require.Equal(t, want, traits{f.Class, f.Suspect, f.FoldsSettings, f.MaySetState, f.OfServer}, query)
+		require.Equal(t, want, traits{f.Class, f.Suspect, f.FoldsSettings, f.MaySetState, f.OfServer || f.Unlogged}, query)
 	}
 }
 

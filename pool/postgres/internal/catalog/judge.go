@@ -17,7 +17,8 @@ type Finding struct {
 	Suspect       string         // the first function that is in doubt, or that sets state
 	Doubts        []native.Doubt // the worst reason in the statement's own functions, and in each of its triggers
 	Temporary     bool           // it reaches one of the session's temporary objects
-	OfServer      bool           // a standby would answer it differently, or not at all
+	OfServer      bool           // it asks about the server or the session
+	Unlogged      bool           // it uses a table that a standby does not have
 	MayAlter      bool           // some function that it calls may change the schema
 	Own           bool           // it calls something other than PostgreSQL's own functions, or something unknown
 	Unresolved    bool           // it names a relation or function that does not exist, and so should fail

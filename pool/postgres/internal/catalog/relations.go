@@ -61,7 +61,7 @@ func (j *judge) open(o *object) {
 		j.add(pool.Volatile, "", "") // it changes with no write that we could see
 		j.OfServer = true
 	}
-	j.OfServer = j.OfServer || r.Unlogged
+	j.Unlogged = j.Unlogged || r.Unlogged
 }
 
 func (j *judge) write(o *object, change classify.Change) {

@@ -69,6 +69,7 @@ type Want struct {
 // Cache belongs to whoever has the connection.
 type Cache struct {
 	shared, own *simplelru.LRU[Key, *Statement] // both nil if the configuration asks for none
+	capacity    int
 	named       bool
 	epoch       Epoch
 	closing     []string // names that the server still has, to be closed along with the next Parse
@@ -81,6 +82,7 @@ func New(cc *pgx.ConnConfig) *Cache {
 	if c.named {
 		capacity = cc.StatementCacheCapacity
 	}
+	c.capacity = capacity
 	evicted := func(_ Key, s *Statement) { c.close(s.Name) }
 	c.shared, _ = simplelru.NewLRU(capacity, evicted) // nil for a capacity of 0
 	c.own, _ = simplelru.NewLRU(capacity, evicted)
@@ -95,6 +97,9 @@ func (c *Cache) close(name string) {
 
 // Named reports whether the server keeps the statements. Otherwise only their descriptions are kept, here.
 func (c *Cache) Named() bool { return c.named && c.shared != nil }
+
+// Capacity returns how many statements it keeps.
+func (c *Cache) Capacity() int { return c.capacity }
 
 // KeepUp drops what the changes up to an epoch have outdated.
 func (c *Cache) KeepUp(epoch Epoch) {

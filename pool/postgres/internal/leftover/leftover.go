@@ -204,6 +204,13 @@ func (t *Tracker) After(err error) {
 	t.due = nil
 }
 
+// Distrust says that statements may not have run although After has been told so.
+func (t *Tracker) Distrust() {
+	if t.plans.made {
+		t.plans = unknownPlans()
+	}
+}
+
 // Leave makes what the holder has left on the connection an earlier holder's.
 func (t *Tracker) Leave() {
 	if t.holder.wrote && !t.policy.Pooled {

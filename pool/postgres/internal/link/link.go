@@ -34,6 +34,7 @@ type Link struct {
 
 	pending   []Step // what has yet to be sent of the open transaction
 	abandoned bool   // a transaction has ended by closing the connection, which then reports it open for ever
+	grouped   bool   // a group has the connection
 
 	traffic           *traffic
 	epoch             time.Time
@@ -58,6 +59,9 @@ func (l *Link) StartCall(ctx context.Context) error {
 	l.Unacked = false
 	l.Canceller.Sent = false
 	l.started = time.Since(l.epoch)
+	if l.grouped { // the call has been sent already
+		return nil
+	}
 	return l.ensureAlive(ctx, l.started)
 }
 
@@ -66,6 +70,15 @@ func (l *Link) Elapsed() time.Duration { return time.Since(l.epoch) - l.started 
 
 // Answered notes that the server has just answered.
 func (l *Link) Answered() { l.lastUsed = time.Since(l.epoch) }
+
+// EndCall returns the time since StartCall. answered says that the call has succeeded.
+func (l *Link) EndCall(answered bool) time.Duration {
+	now := time.Since(l.epoch)
+	if answered {
+		l.lastUsed = now
+	}
+	return now - l.started
+}
 
 // EnsureAlive finds a dead connection before a statement is sent on it, while the statement can still move to another.
 // Afterwards nobody could tell whether a write had arrived.

@@ -18,14 +18,28 @@ type Step struct {
 	Depth  int // of the level of the transaction that it belongs to
 }
 
+// Sink collects statements to be sent. A pgconn.Batch is one, and so is a [Group].
+type Sink interface {
+	ExecParams(sql string, params [][]byte, types []uint32, paramFormats, resultFormats []int16)
+	ExecPrepared(name string, params [][]byte, paramFormats, resultFormats []int16)
+}
+
+func (s Step) addTo(sink Sink) {
+	if s.Name != "" {
+		sink.ExecPrepared(s.Name, s.Params, nil, nil)
+	} else {
+		sink.ExecParams(s.SQL, s.Params, nil, nil, nil)
+	}
+}
+
 // Idle reports whether the server knows of no open transaction.
 func (l *Link) Idle() bool { return l.Pg.TxStatus() == 'I' }
 
 // Failed reports whether the open transaction has failed, so that it can only be ended.
 func (l *Link) Failed() bool { return l.Pg.TxStatus() == 'E' }
 
-// InTx reports whether a transaction is open, whether or not the server has heard of it.
-func (l *Link) InTx() bool { return (!l.Idle() || len(l.pending) > 0) && !l.abandoned }
+// InTx reports whether a transaction is open, whether or not the server has heard of it. A group's wrapper does not count.
+func (l *Link) InTx() bool { return (!l.Idle() || len(l.pending) > 0) && !l.abandoned && !l.grouped }
 
 // Unbegun reports whether a transaction is open of which the server has not heard.
 func (l *Link) Unbegun() bool { return len(l.pending) > 0 && l.Idle() }
@@ -63,11 +77,7 @@ func (l *Link) Sent(err error) {
 func NewBatch(prelude []Step) *pgconn.Batch {
 	batch := new(pgconn.Batch)
 	for _, s := range prelude {
-		if s.Name != "" {
-			batch.ExecPrepared(s.Name, s.Params, nil, nil)
-		} else {
-			batch.ExecParams(s.SQL, s.Params, nil, nil, nil)
-		}
+		s.addTo(batch)
 	}
 	return batch
 }

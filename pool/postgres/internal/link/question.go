@@ -19,6 +19,11 @@ const (
 	endQuestion  = "RELEASE dblease_question"
 )
 
+// ImpatientStep returns a step after which the rest of its transaction waits only a moment for a lock.
+func ImpatientStep() Step {
+	return Step{SQL: fmt.Sprintf("SELECT pg_catalog.set_config('lock_timeout', '%d', true)", lockPatience.Milliseconds())}
+}
+
 // Question is queries that dblease sends for its own purposes.
 type Question struct {
 	Queries  []Step

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/dblease/dblease/internal/classify"
 	"github.com/dblease/dblease/internal/native"
@@ -18,15 +19,17 @@ const (
 	keptLength   = 16 << 10 // a longer statement is judged anew each time
 )
 
-// Statement is a text, with what its words and the catalog show of it. It never changes once Judge has returned it.
+// Statement is a text, with what its words and the catalog show of it. It never changes once Judge has returned it, apart from
+// its pace.
 type Statement struct {
 	classify.Verdict
 	Found catalog.Finding
 	SQL   string
 
-	version *version // of the schema by which it was judged
-	path    string   // the search path by which it was judged
-	private bool     // its names may mean temporary objects
+	version *version     // of the schema by which it was judged
+	path    string       // the search path by which it was judged
+	private bool         // its names may mean temporary objects
+	slow    *atomic.Bool // as of its last run, on any connection; nil unless Judge has made it
 }
 
 type statementKey struct{ path, sql string }
@@ -40,10 +43,28 @@ func (s *Statement) Doubts() []native.Doubt { return s.Found.Doubts }
 // AllSets returns the settings that the statement, or a function that it calls, may change.
 func (s *Statement) AllSets() classify.Settings { return s.Sets | s.Found.Sets }
 
-// OnStandby reports whether a standby would answer the statement as the primary does.
-func (s *Statement) OnStandby() bool {
-	onlyReads := s.Data && !s.Script && s.Class&^pool.Volatile == 0
-	return onlyReads && !s.OfServer && !s.Found.OfServer
+// ChangesNothing reports whether the statement is proved to be one query with no effect on the data or the connection.
+func (s *Statement) ChangesNothing() bool {
+	hidden := s.Opaque || s.Found.MaySetState || s.Found.MayAlter || s.AllSets() != 0
+	return s.IsRead() && !hidden && !s.AsksLastWrite && !s.Found.AsksLastWrite
+}
+
+// Portable reports whether another connection to the same server would answer the statement as this one does.
+func (s *Statement) Portable() bool {
+	return s.IsRead() && !s.OfServer && !s.Found.OfServer && !s.Found.Temporary
+}
+
+// OnStandby reports whether a standby would too.
+func (s *Statement) OnStandby() bool { return s.Portable() && !s.Found.Unlogged }
+
+// WasSlow reports what NoteSlow was last told.
+func (s *Statement) WasSlow() bool { return s.slow != nil && s.slow.Load() }
+
+// NoteSlow follows a run of the statement.
+func (s *Statement) NoteSlow(slow bool) {
+	if s.slow != nil && s.slow.Load() != slow {
+		s.slow.Store(slow)
+	}
 }
 
 // reliesOnPath reports whether another search path could make the statement worse than its verdict says.
@@ -62,13 +83,23 @@ func (v *View) Nothing() *Statement { return &Statement{version: v.schema.Curren
 
 // Judge finds out what a text would do on this connection now. KeepUp must come first. It fails only if the statement would too.
 func (v *View) Judge(ctx context.Context, sql string) (*Statement, error) {
-	s, err := v.judge(ctx, sql)
+	s, err := v.judge(ctx, sql, true)
 	if err != nil || v.trusted || len(s.Uses) == 0 {
 		return s, err
 	}
 	unchecked := *s
 	unchecked.distrust(s.Class.Has(pool.Write) || s.Found.Own)
 	return &unchecked, nil
+}
+
+// Recognize is Judge for another caller's text, about which it asks no question. It returns nil, or a statement that is in doubt, if
+// that leaves it unsure.
+func (v *View) Recognize(sql string) *Statement {
+	if !v.trusted || v.pathInDoubt || len(sql) > keptLength {
+		return nil
+	}
+	s, _ := v.judge(context.Background(), sql, false) // only a question can fail
+	return s
 }
 
 // distrust makes a statement take the safe way, because what the catalog says of it is missing or may be out of date. It is not
@@ -82,7 +113,7 @@ func (s *Statement) distrust(runsCode bool) {
 	s.Found.MaySetState = s.Found.MaySetState || runsCode
 }
 
-func (v *View) judge(ctx context.Context, sql string) (*Statement, error) {
+func (v *View) judge(ctx context.Context, sql string, mayAsk bool) (*Statement, error) {
 	current := v.schema.Current()
 	if path := v.knownPath(current); path != nil && !v.alone(path) {
 		s, ok := current.Known.statements.Get(statementKey{path.text, sql})
@@ -92,13 +123,13 @@ func (v *View) judge(ctx context.Context, sql string) (*Statement, error) {
 	}
 	if v.pathInDoubt {
 		v.forgetPath()
-		return v.judge(ctx, sql)
+		return v.judge(ctx, sql, mayAsk)
 	}
 	if len(sql) <= keptLength {
 		sql = strings.Clone(sql) // it may be a part of a huge string
 	}
-	s := &Statement{SQL: sql, version: current, Verdict: classify.Text(sqltext.Postgres, sql)}
-	shareable, err := v.complete(ctx, s)
+	s := &Statement{SQL: sql, version: current, Verdict: classify.Text(sqltext.Postgres, sql), slow: new(atomic.Bool)}
+	shareable, err := v.complete(ctx, s, mayAsk)
 	if err != nil {
 		return nil, err
 	}
@@ -109,11 +140,13 @@ func (v *View) judge(ctx context.Context, sql string) (*Statement, error) {
 }
 
 // complete adds to a verdict from the catalog, and reports whether it then holds for other connections too.
-func (v *View) complete(ctx context.Context, s *Statement) (shareable bool, err error) {
+func (v *View) complete(ctx context.Context, s *Statement, mayAsk bool) (shareable bool, err error) {
 	l := v.link
 	switch {
 	case l.Pg.ParameterStatus("standard_conforming_strings") != "on":
 		s.Class |= pool.Doubt // the lexer may have misread a string
+		return false, nil
+	case len(s.Alters) > 0 && !s.Script && !mayAsk:
 		return false, nil
 	case len(s.Alters) > 0 && !s.Script:
 		return false, v.completeDDL(ctx, s)
@@ -121,7 +154,7 @@ func (v *View) complete(ctx context.Context, s *Statement) (shareable bool, err 
 		return true, nil
 	}
 	// A question takes a transaction's snapshot, so there it may only come before a statement that does so anyway.
-	mayAsk := l.Idle() || !l.Failed() && s.Queries
+	mayAsk = mayAsk && (l.Idle() || !l.Failed() && s.Queries)
 	basis, err := v.consult(ctx, s, mayAsk)
 	if err != nil {
 		return false, err

@@ -190,6 +190,9 @@ func (v *View) Reach(s *Statement) pool.Reach {
 // Written returns the tables that statements may have written since it was last called outside a transaction.
 func (v *View) Written() pool.Tables { return v.changes.Take(v.schema.Watch, v.link.InTx()) }
 
+// HasWritten reports whether Written would return any.
+func (v *View) HasWritten() bool { return len(v.changes.Peek()) > 0 }
+
 // RolledBack says that those writes have been undone.
 func (v *View) RolledBack() { v.changes.Forget() }
 
