@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/jackc/pgx/v5/pgconn"
 
@@ -12,10 +13,24 @@ import (
 
 // This file hands out the answers of a group, as the reads in it take their turns.
 
-// answers is the part of a conn that lasts as long as a group.
+// answers is the part of a conn that holds a group.
 type answers struct {
 	group *link.Group // nil if there is none
 	sent  []*member   // whose answers have yet to be opened, in order
+	room  []member    // where they are; the next group may use it again
+}
+
+// memberRoom returns an empty list that will not move while it has up to n members.
+func (a *answers) memberRoom(n int) []member {
+	a.room = slices.Grow(a.room[:0], n)[:n]
+	return a.room[:0]
+}
+
+// forgetMembers lets go of their requests, unless a group still needs them.
+func (a *answers) forgetMembers() {
+	if a.group == nil {
+		clear(a.room)
+	}
 }
 
 // next returns the waiter whose answer comes next, or nil.
@@ -32,7 +47,6 @@ func (a *answers) isNext(r *pool.Request) bool { return r.Waiter != nil && r.Wai
 // take returns the member whose answer comes next, which the caller must open.
 func (a *answers) take() *member {
 	m := a.sent[0]
-	a.sent[0] = nil
 	a.sent = a.sent[1:]
 	return m
 }
@@ -68,7 +82,8 @@ func (c *conn) settleGroup() {
 		return
 	}
 	c.group.Close()
-	c.answers = answers{}
+	c.answers = answers{room: c.room}
+	c.forgetMembers()
 	if c.link.InTx() {
 		_ = c.rollback(0) // at this depth it cannot fail
 	}

@@ -27,23 +27,25 @@ type member struct {
 	waiter    *pool.Waiter // nil for the call's own
 	request   pool.Request // as resolved; its arguments may be read only through the waiter
 	statement *view.Statement
-	args      []any
 	item      item
 }
 
 // sendGroup sends the call's read along with others, and reports whether it did. If not, the call is as it was.
 func (c *conn) sendGroup(r *pool.Request) bool {
 	call := &c.call
-	first := &member{request: *r, statement: call.statement, args: call.args, item: call.items[0]}
+	members := c.memberRoom(1 + len(r.Others))
+	members = append(members, member{request: *r, statement: call.statement, item: call.items[0]})
+	first := &members[0]
+	defer c.forgetMembers()
 	if !c.mayTravel(first, r.Spread) || call.runsIn == callersTx || c.view.HasWritten() {
 		return false
 	}
 	defer c.load(first)
-	members := []*member{first}
 	for _, w := range r.Others {
-		m := &member{waiter: w}
-		if w.Use(func(theirs *pool.Request) bool { return c.settle(m, theirs, first) }) {
-			members = append(members, m)
+		members = append(members, member{waiter: w})
+		m := &members[len(members)-1]
+		if !w.Use(func(theirs *pool.Request) bool { return c.settle(m, theirs, first) }) {
+			members = members[:len(members)-1]
 		}
 	}
 	if len(members) == 1 {
@@ -58,10 +60,12 @@ func (c *conn) sendGroup(r *pool.Request) bool {
 	if !ok {
 		return false
 	}
+	c.sent = make([]*member, 0, len(members))
 	c.group = c.link.StartGroup(c.pool.cfg.TransactionPooling || !c.kept.Named()) // with no names, a pooler could go unnoticed
 	c.addMember(first, formats)
 	call.guard = standby.Position{} // the others run on the same server connection, and are dropped if the guard fails
-	for _, m := range members[1:] {
+	for i := range members[1:] {
+		m := &members[1+i]
 		m.waiter.Sent = room > 0 && m.waiter.Use(func(*pool.Request) bool { return c.addWaiter(m, &room) })
 	}
 	c.requirePosition(r.AsOf)
@@ -103,9 +107,8 @@ func (c *conn) settle(m *member, theirs *pool.Request, first *member) bool {
 	if m.statement == nil {
 		return false
 	}
-	m.args = appendValues(nil, r.Args)
 	m.item = c.newItem(r.SQL, r.Prepared)
-	m.item.takeOptions(m.args, true)
+	m.item.takeOptions(appendValues(nil, r.Args), true)
 	return c.mayTravel(m, first.request.Spread)
 }
 
@@ -131,13 +134,14 @@ func (c *conn) load(m *member) {
 
 // prepareMembers spends one round trip on the texts that this connection has not kept. It must not keep the first
 // waiting for a lock on another's table. A text that fails here will fail again in its own turn.
-func (c *conn) prepareMembers(members []*member) {
-	first := members[0]
+func (c *conn) prepareMembers(members []member) {
+	first := &members[0]
 	if c.link.InTx() { // a failure would spoil the wrapper
 		return
 	}
 	var missing []*kept.Want
-	for _, m := range members {
+	for i := range members {
+		m := &members[i]
 		if m.request.Settings != first.request.Settings { // they decide what a text means
 			continue
 		}

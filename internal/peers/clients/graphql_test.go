@@ -33,7 +33,7 @@ type book struct {
 	AuthorID int `db:"author_id"`
 }
 
-type author struct{ Name string }
+type writer struct{ Name string }
 
 func (l *library) Books(ctx context.Context) (books []*book, err error) {
 	err = l.db.SelectContext(ctx, &books, "SELECT title, author_id FROM books ORDER BY author_id")
@@ -43,8 +43,8 @@ func (l *library) Books(ctx context.Context) (books []*book, err error) {
 	return books, err
 }
 
-func (b *book) Author(ctx context.Context) (*author, error) {
-	var a author
+func (b *book) Author(ctx context.Context) (*writer, error) {
+	var a writer
 	return &a, b.db.GetContext(ctx, &a, "SELECT name FROM writers WHERE id = $1", b.AuthorID)
 }
 
@@ -66,7 +66,7 @@ func TestAGraphQLPageNeedsNoDataLoader(t *testing.T) {
 			Data struct {
 				Books []struct {
 					Title  string
-					Author author
+					Author writer
 				}
 			}
 		}

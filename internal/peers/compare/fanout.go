@@ -40,7 +40,8 @@ func asRequest(db *lease.DB, w work) work {
 // fanOut compares such requests under load, and one at a time.
 func (s *suite) fanOut(where string, db *lease.DB, conns *pgxpool.Pool) {
 	ours, theirs := asRequest(db, fannedOut(pgxStore(must(leasepgx.New(db))).point)), fannedOut(pgxStore(conns).point)
-	s.row(fanOutTitle+", "+where, entrant{name: "leasepgx", work: ours}, entrant{name: "pgxpool", work: theirs})
+	s.row(fanOutTitle+", "+where, entrant{name: "dblease", work: asRequest(db, fannedOut(sqlxStore(db).point))}, entrant{name: "pgxpool", work: theirs})
+	s.row(fanOutTitle+", through leasepgx, "+where, entrant{name: "leasepgx", work: ours}, entrant{name: "pgxpool", work: theirs})
 	s.row(fanOutTitle+", one request at a time, "+where,
 		entrant{name: "leasepgx", work: ours, clients: 1}, entrant{name: "pgxpool", work: theirs, clients: 1})
 }

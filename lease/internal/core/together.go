@@ -28,6 +28,7 @@ func (h *Holder) runWithOthers(c *Call, s pool.Statement) (pool.Rows, pool.Outco
 	if len(waiters) == 0 {
 		return h.conn.Run(c.Ctx, s, &c.Request)
 	}
+	c.Others = make([]*pool.Waiter, 0, len(waiters))
 	for _, w := range waiters {
 		w.Sent = false
 		if w.key == c.Key && !w.Withdrawn() {

@@ -120,7 +120,9 @@ func (t *Turn[Note]) GiveNextTo(chore func()) {
 func (t *Turn[Note]) Notes(limit int) (notes []*Note) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, w := range t.waiters[:min(limit, len(t.waiters))] {
+	first := t.waiters[:min(limit, len(t.waiters))]
+	notes = slices.Grow(notes, len(first))
+	for _, w := range first {
 		if w.note != nil {
 			notes = append(notes, w.note)
 		}

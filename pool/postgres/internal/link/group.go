@@ -30,8 +30,9 @@ type Group struct {
 	pipeline *pgconn.Pipeline
 	watcher  *ctxwatch.ContextWatcher
 	wrapped  bool
-	preludes []int // the length of each read's prelude, until its answer is opened
-	opened   bool  // an answer has been opened, and not closed
+	preludes []int  // the length of each read's prelude, until its answer is opened
+	readyAt  uint64 // the traffic's count of ready messages at the end of the last answer that was opened
+	opened   bool   // an answer has been opened, and not closed
 }
 
 // StartGroup starts a group. A transaction that is open becomes its wrapper, and ends with it.
@@ -40,6 +41,7 @@ func (l *Link) StartGroup(wrapped bool) *Group {
 		l.Queue(Step{SQL: "BEGIN"})
 	}
 	g := &Group{link: l, wrapped: l.InTx(), watcher: ctxwatch.NewContextWatcher(&l.Canceller)}
+	g.readyAt = l.traffic.ready.Load()
 	g.pipeline = l.Pg.StartPipeline(context.Background())
 	l.grouped = true
 	return g
@@ -103,7 +105,10 @@ func (g *Group) OpenAnswer(ctx context.Context) (*pgconn.ResultReader, error) {
 	steps := g.preludes[0]
 	g.preludes = g.preludes[1:]
 	g.opened = true
-	g.watcher.Watch(ctx)
+	g.readyAt++
+	if g.link.traffic.ready.Load() < g.readyAt { // otherwise all of it has arrived, and there is nothing to cancel
+		g.watcher.Watch(ctx)
+	}
 	for range steps {
 		reader, err := g.nextResult()
 		if err == nil {

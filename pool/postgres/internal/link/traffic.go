@@ -12,21 +12,26 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 )
 
-const largeMessage = 1 << 20
+const (
+	largeMessage  = 1 << 20
+	readyForQuery = 'Z'
+)
 
-// traffic stands between pgx and its socket, to learn two things that pgx does not tell. It reads only each message's header,
+// traffic stands between pgx and its socket, to learn a few things that pgx does not tell. It reads only each message's header,
 // which is a byte for its type and four for its length.
 type traffic struct {
 	io.Reader
 	io.Writer
 
-	busy  atomic.Bool // something has been sent since the server last said that it was ready
-	large atomic.Bool // a large message has been read
+	busy  atomic.Bool   // something has been sent since the server last said that it was ready
+	large atomic.Bool   // a large message has been read
+	ready atomic.Uint64 // counts the times that the server has said so, in messages that have been read whole
 
 	// These belong to Read, which pgx never calls twice at once.
 	header [5]byte
-	filled int // how much of the next header has been read
-	body   int // how much of the current message has yet to be read
+	filled int  // how much of the next header has been read
+	kind   byte // of the current message
+	body   int  // how much of the current message has yet to be read
 }
 
 func (t *traffic) Write(p []byte) (int, error) {
@@ -42,6 +47,9 @@ func (t *traffic) Read(p []byte) (int, error) {
 		copied := copy(t.header[t.filled:], rest[skipped:])
 		t.filled += copied
 		rest = rest[skipped+copied:]
+		if skipped > 0 && t.body == 0 && t.kind == readyForQuery {
+			t.ready.Add(1)
+		}
 		if t.filled == len(t.header) {
 			t.startMessage()
 		}
@@ -50,10 +58,10 @@ func (t *traffic) Read(p []byte) (int, error) {
 }
 
 func (t *traffic) startMessage() {
-	const readyForQuery = 'Z'
 	t.filled = 0
+	t.kind = t.header[0]
 	t.body = max(int(binary.BigEndian.Uint32(t.header[1:]))-4, 0) // the length counts itself
-	if t.header[0] == readyForQuery {
+	if t.kind == readyForQuery {
 		t.busy.Store(false)
 	}
 	if t.body >= largeMessage {
