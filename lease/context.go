@@ -127,8 +127,8 @@ func Streaming(ctx context.Context) context.Context {
 	return s
 }
 
-// Parallel returns a context whose statements use a free connection of the pool while the lease's own is in use, so that
-// goroutines of one request can query at the same time. They keep the request's cache, tenant, name, totals and
+// Parallel returns a context whose statements use a free connection of the pool at once if the lease's own is in use. Without it,
+// only a read does so, and only after it has waited behind a slow statement. They keep the request's cache, tenant, name, totals and
 // cancellation.
 //
 // A statement takes its turn as usual if the pool has no connection free or anyone waits for one, so this never waits for
