@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"time"
 
 	"github.com/dblease/dblease/lease/internal/core"
 )
@@ -13,9 +14,10 @@ type scope struct {
 	outer   *scope
 	db      *DB // nil if it carries only modes
 	lease   *core.Lease
-	tx      *core.Tx // the innermost InTx
-	modes   modes    // which inner scopes inherit
-	granted modes    // by Middleware, to the statements of this very scope
+	tx      *core.Tx      // the innermost InTx
+	modes   modes         // which inner scopes inherit
+	since   time.Duration // when it began, on the pool's clock; only replicas need that
+	granted modes         // by Middleware, to the statements of this very scope
 }
 
 // modes is a set of wishes, each named after the function that adds it to a context.
@@ -28,6 +30,7 @@ const (
 	parallel
 	primary
 	mayReplica
+	exact // from the cookie of a client that has just written
 )
 
 func (m modes) has(other modes) bool { return m&other != 0 }
@@ -59,6 +62,9 @@ func (db *DB) join(ctx context.Context, name string, granted modes) *scope {
 	s.lease = outer.home
 	s.tx = outer.tx
 	s.granted = granted
+	if db.replicas != nil {
+		s.since = db.slots.Now()
+	}
 	if outer.home != nil && outer.home.Ref() {
 		return new(s)
 	}
@@ -75,6 +81,7 @@ func (db *DB) join(ctx context.Context, name string, granted modes) *scope {
 type target struct {
 	home  *core.Lease // nil if there is none
 	tx    *core.Tx
+	since time.Duration
 	modes modes // those that no other outranks
 }
 
@@ -101,7 +108,7 @@ func (s *scope) target(db *DB) target {
 		if at.tx != nil {
 			m &^= cached | parallel | mayReplica
 		}
-		return target{at.lease, at.tx, m}
+		return target{home: at.lease, tx: at.tx, since: at.since, modes: m}
 	}
 	return target{}
 }
@@ -139,7 +146,7 @@ func Parallel(ctx context.Context) context.Context { return with(ctx, parallel, 
 func Primary(ctx context.Context) context.Context { return with(ctx, primary, 0) }
 
 // Replica returns a context in which a lease from Run, or of a request that is not GET or HEAD, may read from a replica.
-// It does not outrank [Primary], or the cookie of a client that has just written.
+// It does not outrank [Primary].
 func Replica(ctx context.Context) context.Context { return with(ctx, mayReplica, 0) }
 
 // SetName names the lease in ctx, for routers that do not set the request's Pattern. The name becomes a metric label,

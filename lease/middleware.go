@@ -15,7 +15,7 @@ func (db *DB) Middleware(next http.Handler) http.Handler {
 		s := db.join(r.Context(), "", cached)
 		defer s.lease.Unref()
 		if db.replicas != nil {
-			db.stick(w, r, s)
+			db.allowReplicas(w, r, s)
 		}
 		inner := r.WithContext(s)
 		s.lease.Follow(inner)

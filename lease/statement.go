@@ -14,11 +14,11 @@ import (
 // call is one use of the database, on its way through the core. It belongs to one goroutine.
 type call struct {
 	core.Call
-	db         *DB
-	home       *core.Lease  // nil if it has no lease
-	ran        *core.Holder // on which it runs
-	replica    *replica     // that runs it, if one does
-	mayReplica bool         // its context lets a replica answer
+	db      *DB
+	home    *core.Lease  // nil if it has no lease
+	ran     *core.Holder // on which it runs
+	replica *replica     // that runs it, if one does
+	allowance
 	cacheable
 	argBuf []driver.NamedValue
 }
@@ -35,6 +35,8 @@ func (db *DB) newCall(ctx context.Context, to target, op core.Op, query string) 
 	c.Keep = op.IsQuery() && to.modes.has(cached)
 	c.Parallel = to.modes.has(parallel) && (op.IsQuery() || op == core.Exec)
 	c.mayReplica = op.IsQuery() && to.modes.has(mayReplica)
+	c.exact = to.modes.has(exact)
+	c.since = to.since
 	c.primaryOnly = db.replicas != nil && to.modes.has(primary)
 	return c
 }
@@ -49,6 +51,9 @@ func (c *call) run() (*values.Result, error) {
 		return hit, nil
 	}
 	defer c.StopLeading()
+	if c.mayReplica && c.db.replicas != nil {
+		c.noteAsked()
+	}
 	r, err := c.fetch()
 	for err == core.ErrAgain {
 		c.forgetAttempt()
@@ -59,6 +64,9 @@ func (c *call) run() (*values.Result, error) {
 
 // fetch has a replica or the primary run the call.
 func (c *call) fetch() (*values.Result, error) {
+	if c.home != nil {
+		c.home.Refresh()
+	}
 	if c.db.replicas != nil {
 		if r, err := c.tryReplicas(); err != errPrimaryOnly {
 			return r, err
@@ -134,9 +142,6 @@ func (db *DB) settingsOf(ctx context.Context) (_ pool.Settings, err error) {
 
 // enter finds the holder on which the call runs, and takes its turn.
 func (c *call) enter() (*core.Holder, error) {
-	if c.home != nil {
-		c.home.Refresh()
-	}
 	if c.Tx != nil {
 		return c.Tx.Holder(), c.Tx.Enter(&c.Call)
 	}

@@ -48,7 +48,8 @@ type Config struct {
 	// Replicas holds the URLs of PostgreSQL's streaming standbys, each of which gets Size connections
 	// (DATABASE_POOL_REPLICAS, separated by white space).
 	Replicas []string
-	// ReplicaLag is how far behind a replica may be and still answer (DATABASE_POOL_REPLICA_LAG_MS, 1 s).
+	// ReplicaLag lets a replica's answer be this much out of date (DATABASE_POOL_REPLICA_LAG_MS, none). With none, it includes
+	// every write that had been acknowledged when its request began.
 	ReplicaLag time.Duration
 }
 
@@ -70,7 +71,7 @@ func ConfigFromEnv() (Config, error) {
 		Timeout:     millis("DATABASE_POOL_TIMEOUT_MS", -1),
 		BusyTimeout: millis("DATABASE_BUSY_TIMEOUT_MS", -1),
 		ReclaimIdle: millis("DATABASE_POOL_RECLAIM_MS", 0),
-		ReplicaLag:  millis("DATABASE_POOL_REPLICA_LAG_MS", -1),
+		ReplicaLag:  millis("DATABASE_POOL_REPLICA_LAG_MS", 0),
 	}
 	if replicas := strings.Fields(os.Getenv("DATABASE_POOL_REPLICAS")); len(replicas) > 0 {
 		cfg.Replicas = replicas
@@ -92,7 +93,7 @@ func (c Config) Resolve() (Config, error) {
 		return c, fmt.Errorf("dblease: DATABASE_POOL_RECLAIM_MS (Config.ReclaimIdle) is %v; want 0 (off) or more",
 			c.ReclaimIdle)
 	case c.ReplicaLag != 0 && c.ReplicaLag < time.Millisecond:
-		return c, errors.New("dblease: DATABASE_POOL_REPLICA_LAG_MS (Config.ReplicaLag) is too small; want 1 ms or more")
+		return c, errors.New("dblease: DATABASE_POOL_REPLICA_LAG_MS (Config.ReplicaLag) is too small; want 0 (none), or 1 ms or more")
 	case c.Shards < 0:
 		return c, fmt.Errorf("dblease: Config.Shards is %d; want 0 (the default) or more", c.Shards)
 	}
@@ -104,9 +105,6 @@ func (c Config) Resolve() (Config, error) {
 	}
 	c.ReadOnlyFunctions = slices.Clone(c.ReadOnlyFunctions)
 	c.Replicas = slices.Clone(c.Replicas)
-	if len(c.Replicas) > 0 {
-		c.ReplicaLag = cmp.Or(c.ReplicaLag, time.Second)
-	}
 	c.Timeout = cmp.Or(c.Timeout, defaultTimeout)
 	c.BusyTimeout = cmp.Or(c.BusyTimeout, defaultTimeout)
 	c.Shards = min(c.Size, cmp.Or(c.Shards, max(1, min(c.Size/2, runtime.GOMAXPROCS(0)))))

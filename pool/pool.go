@@ -40,16 +40,33 @@ const MinSlowAfter = 10 * time.Millisecond
 type Replica interface {
 	Pool
 	Name() string // its host and port
-	// Progress says how far it has come. Replicas are followed only while this is called now and then.
-	Progress() Progress
+	// Await returns the replica's progress once that meets a need. It reports false if that would take more than a moment.
+	Await(ctx context.Context, need Need) (Progress, bool)
+	// Health describes the replica. Replicas are followed only while this or Await is called now and then.
+	Health() Health
 }
 
-// Progress describes the newest moment of which a replica has replayed all. It is zero if there is none.
+// Need says what a replica's answer must include.
+type Need struct {
+	At   time.Time // all that the primary had then
+	Mark uint64    // and the caller's changes up to this count
+}
+
+// Progress describes a moment of which a replica has replayed all.
 type Progress struct {
-	Problem  string // why the replica cannot be used, or ""
 	At       time.Time
 	Mark     uint64 // the caller's count of changes at that moment
-	Position uint64 // in the primary's log
+	Lineage  string // names the primary's log
+	Position uint64 // in that log
+}
+
+// Meets reports whether a replica that has come so far has all that is needed.
+func (p Progress) Meets(need Need) bool { return !p.At.Before(need.At) && p.Mark >= need.Mark }
+
+// Health is what was last seen of a replica.
+type Health struct {
+	Problem string // why it cannot be used, or ""
+	Lag     time.Duration
 }
 
 // Info describes an open pool.

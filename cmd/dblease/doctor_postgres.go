@@ -38,7 +38,7 @@ func (c *checkup) postgres(ctx context.Context) error {
 	}
 	for _, r := range db.Replicas() {
 		if r.Problem == "" {
-			c.fact("replica "+r.Name, fmt.Sprint("usable, behind by at most ", r.Lag.Round(time.Millisecond)))
+			c.fact("replica "+r.Name, fmt.Sprint("usable, behind by ", r.Lag.Round(time.Millisecond)))
 		} else {
 			c.fact("replica "+r.Name, "not usable")
 			c.advise("The replica %s would answer no reads, because %s.", r.Name, r.Problem)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -235,4 +236,21 @@ func TestDoctorOnPostgres(t *testing.T) {
 	require.NotContains(t, text, "harmless")
 	require.Regexp(t, "(?s)lock_timeout +2s.*need 8000 connections, but max_connections.*statement_timeout is 0", text)
 	require.NotRegexp(t, "hunter2|lock_timeout is|stands in front", text)
+}
+
+func TestDoctorOnReplicas(t *testing.T) {
+	t.Parallel()
+	primary := testdb.Own(t)
+	current, paused := testdb.StandbyOf(t, primary), testdb.StandbyOf(t, primary)
+	testdb.Admin(t, paused.URL(), "SELECT pg_wal_replay_pause()")
+	testdb.Admin(t, primary.URL(), "CREATE TABLE later ()")
+	replicas := current.URL() + " " + paused.URL() + " " + strings.Replace(current.URL(), "/postgres?", "/template1?", 1)
+	var text string
+	testdb.Until(t, "the current one is seen to be so", func() bool {
+		text = start(t, "DATABASE_URL="+primary.URL(), "DATABASE_POOL_REPLICAS="+replicas, "doctor").wait(t, 0)
+		return regexp.MustCompile("replica " + current.Addr + " +usable, behind by ").MatchString(text)
+	})
+	require.Regexp(t, "replica "+paused.Addr+" +not usable", text)
+	require.Contains(t, text, paused.Addr+" would answer no reads, because it is further behind the primary than ReplicaLag allows.")
+	require.Contains(t, text, "would answer no reads, because its URL names another database")
 }

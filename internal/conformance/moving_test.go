@@ -5,12 +5,12 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/dblease/dblease/internal/testdb"
-	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -130,16 +130,19 @@ func TestPromise03AReadThatWasSentBehindASlowOneMovesToo(t *testing.T) {
 	})
 }
 
-func TestPromise21AReadDoesNotLeaveAReplicaForASlowOne(t *testing.T) {
+func TestPromise21AReadBehindASlowOneMovesWithinItsReplica(t *testing.T) {
 	t.Parallel()
-	r := replicate(t, 1, pool.Config{})
+	r := replicate(t, 1, pool.Config{ReplicaLag: time.Minute})
+	defer r.hog()()
 	standby := (&fixture{Backend: testdb.Postgres, t: t, url: r.standbys[0].URL()}).outside()
 	r.request(func(ctx context.Context) {
 		slow, cancel := context.WithCancel(ctx)
 		var group sync.WaitGroup
 		group.Go(func() { assert.Error(t, r.GetContext(slow, new(string), sleep, 600)) })
 		testdb.Until(t, "it runs on the replica", func() bool { return r.runs(standby.DB, sleep) == 1 })
-		require.ErrorIs(t, r.GetContext(shortly(t, lease.Replica(ctx)), new(string), count), context.DeadlineExceeded)
+		before := r.LeaseStats()
+		require.Equal(t, "3", r.text(ctx, count))
+		require.Equal(t, []uint64{before.ReplicaReads + 1, before.Checkouts}, []uint64{r.LeaseStats().ReplicaReads, r.LeaseStats().Checkouts})
 		cancel()
 		group.Wait()
 	})

@@ -127,7 +127,15 @@ func TestPromise21WhatGoesWhere(t *testing.T) {
 		set, onReplica := serve(http.MethodPost)
 		require.Equal(t, []any{false, "/", 61, true}, []any{onReplica, set[0].Path, set[0].MaxAge, set[0].HttpOnly})
 		again, onReplica := serve(http.MethodGet, set...)
-		require.True(t, len(again) == 0 && !onReplica)
+		require.Empty(t, again)
+		testdb.Until(t, "the cookie's client reads on a replica that has caught up", func() bool {
+			_, onReplica = serve(http.MethodGet, set...)
+			return onReplica
+		})
+		testdb.Admin(t, r.standbys[0].URL(), "SELECT pg_wal_replay_pause()")
+		r.outside().MustExec(addUser, "ed")
+		_, onReplica = serve(http.MethodGet, set...)
+		require.False(t, onReplica)
 		_, onReplica = serve(http.MethodHead)
 		require.True(t, onReplica)
 	})
@@ -209,7 +217,7 @@ func TestPromise21OnlyThePrimarysOwnStandbysAreUsed(t *testing.T) {
 	})
 }
 
-func TestAReplicaCostsNoRoundTrip(t *testing.T) {
+func TestAReplicaCostsAWriteAndAReadNoRoundTripOfTheirOwn(t *testing.T) {
 	t.Parallel()
 	primary := testdb.Own(t)
 	first, second := testdb.Through(t, primary.URL()), testdb.Through(t, testdb.StandbyOf(t, primary).URL())

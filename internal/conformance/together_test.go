@@ -438,9 +438,13 @@ func TestPromise21ConcurrentReadsTravelTogetherToAReplica(t *testing.T) {
 	proxy := testdb.Through(t, testdb.StandbyOf(t, primary).URL())
 	f := open(t, testdb.Postgres, pool.Config{URL: primary.URL(), Replicas: []string{proxy.URL}, Size: 1})
 	testdb.Until(t, "a replica answers", func() bool { return f.onReplica(func(ctx context.Context) { f.text(ctx, nameOf, 1) }) == 1 })
-	require.Equal(t, 4, f.onReplica(func(ctx context.Context) {
-		require.Equal(t, 2, proxy.Trips(func() {
-			f.inLine(ctx, f.reads(ctx, "ann", nameOf, 1), f.reads(ctx, "bob", nameOf, 2), f.reads(ctx, "cy", nameOf, 3))
+	defer f.hog()()
+	for _, mode := range []func(context.Context) context.Context{lease.Replica, lease.Parallel} {
+		require.Equal(t, 4, f.onReplica(func(ctx context.Context) {
+			ctx = mode(ctx)
+			require.Equal(t, 2, proxy.Trips(func() {
+				f.inLine(ctx, f.reads(ctx, "ann", nameOf, 1), f.reads(ctx, "bob", nameOf, 2), f.reads(ctx, "cy", nameOf, 3))
+			}))
 		}))
-	}))
+	}
 }

@@ -72,8 +72,8 @@ func (r *run) kill(at scene) {
 
 // migrate changes both schemas from outside.
 func (r *run) migrate(at scene, s step) {
-	if r.Lane == "replica" || at.session != nil && (at.session.inTx() || at.session.lost) || len(r.leftOpen) > 0 {
-		return // it would wait for a lock, or a replica may rightly lag behind it
+	if r.Lane == "replica" && at.lease != nil || at.session != nil && (at.session.inTx() || at.session.lost) || len(r.leftOpen) > 0 {
+		return // it would wait for a lock, or a replica may rightly be as of the start of the request
 	}
 	for _, admin := range r.admins {
 		_, _ = admin.ExecContext(r.ctx, s.SQL[0].Text) // if it fails, it does so on both

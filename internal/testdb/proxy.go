@@ -51,7 +51,7 @@ func Through(t testing.TB, address string) *Proxy {
 
 // aside matches what a pool sends now and then on its own account, which does not count: a look at the schema, a check of an
 // idle connection, and the questions by which it follows its replicas.
-var aside = regexp.MustCompile(`seqcache > 1\)\) FROM|-- ping|pg_walfile_name|SELECT pg_catalog.pg_is_in_recovery`)
+var aside = regexp.MustCompile(`seqcache > 1\)\) FROM|-- ping|pg_walfile_name|dblease_identity|SELECT pg_catalog.pg_is_in_recovery`)
 
 func (p *Proxy) serve(client net.Conn, address string, delay time.Duration) {
 	defer client.Close()

@@ -100,9 +100,9 @@ func (r *reporter) instrument(meter metric.Meter, db *lease.DB) error {
 	shed, err := meter.Int64ObservableCounter("dblease.connection.shed", metric.WithUnit("{timeout}"),
 		metric.WithDescription("Waits for a connection or for the write lock that were ended early, because callers that waited longer were hanging up."))
 	errs = append(errs, err)
-	usable := level("dblease.replica.usable", "{replica}", "1 while a replica is healthy and within ReplicaLag, and otherwise 0.")
+	usable := level("dblease.replica.usable", "{replica}", "1 while a replica is healthy and not too far behind, and otherwise 0.")
 	lag, err := meter.Float64ObservableGauge("dblease.replica.lag", metric.WithUnit("s"),
-		metric.WithDescription("The age of the newest moment of which a replica is known to have all."))
+		metric.WithDescription("For how long a replica had lacked something of the primary's when it was last asked."))
 	errs = append(errs, err)
 	reads, err := meter.Int64ObservableCounter("dblease.replica.reads", metric.WithUnit("{read}"),
 		metric.WithDescription("Reads that a replica answered."))

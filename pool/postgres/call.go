@@ -199,7 +199,7 @@ func (c *conn) requirePosition(asOf *pool.Progress) {
 	if asOf == nil {
 		return
 	}
-	needed := c.pool.standby.Needed(asOf.Position)
+	needed := standby.PositionOf(*asOf)
 	if c.pool.cfg.TransactionPooling || !c.replayed.Covers(needed) {
 		c.call.guard = needed
 	}

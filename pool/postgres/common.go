@@ -99,5 +99,8 @@ func (p *common) setUp(ctx context.Context, conn *pgx.Conn) error {
 			return fmt.Errorf("OnConnect[%d]: %w", i, err)
 		}
 	}
+	if p.standby != nil && !p.cfg.TransactionPooling {
+		return conn.PgConn().Exec(ctx, standby.LimitLocks(false).SQL).Close()
+	}
 	return nil
 }

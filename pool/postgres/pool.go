@@ -100,7 +100,10 @@ func configure(cfg pool.Config, o options, epoch time.Time) (configured, error) 
 	// The server works on the next holder's statement while the last holder goes on, so that statement should leave first.
 	slots := lender.New(lender.Config{Size: cfg.Size, Timeout: cfg.Timeout, ReclaimIdle: cfg.ReclaimIdle, Epoch: epoch, Yield: true})
 	p := &Pool{common: newCommon(cfg, config, slots, o.alwaysReset), address: config.ConnConfig}
-	p.server = standby.Server{Connect: connectorOf(config), Schema: p.schema, InUse: func() bool { return p.slots.Stats().InUse > 0 }}
+	p.server = standby.Server{
+		Connect: connectorOf(config), Schema: p.schema, Settings: standby.CustomSettings(config.ConnConfig.RuntimeParams),
+		InUse: func() bool { return slots.Free() < cfg.Size }, Full: func() bool { return slots.Free() == 0 },
+	}
 	return configured{p, config}, nil
 }
 

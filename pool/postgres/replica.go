@@ -18,8 +18,12 @@ const replicaTimeout = time.Second
 // replica is a pool on one standby. It implements [pool.Replica].
 type replica struct{ *Pool }
 
-func (r replica) Name() string            { return r.standby.Name() }
-func (r replica) Progress() pool.Progress { return r.standby.Progress() }
+func (r replica) Name() string        { return r.standby.Name() }
+func (r replica) Health() pool.Health { return r.standby.Health() }
+
+func (r replica) Await(ctx context.Context, need pool.Need) (pool.Progress, bool) {
+	return r.standby.Await(ctx, need)
+}
 
 // openPrimary makes a pool, with one for each standby, and no connection.
 func openPrimary(ctx context.Context, cfg pool.Config, o options) (*Pool, error) {

@@ -10,6 +10,7 @@ import (
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/pool/postgres/internal/leftover"
 	"github.com/dblease/dblease/pool/postgres/internal/link"
+	"github.com/dblease/dblease/pool/postgres/internal/standby"
 )
 
 // way says by what means a call's statements reach the server.
@@ -108,6 +109,9 @@ func (c *conn) flushPrelude(way way) error {
 	if call.guarded() {
 		c.link.Queue(call.guard.Guard())
 	}
+	if c.lacksLockLimit() {
+		c.link.Queue(standby.LimitLocks(true))
+	}
 	if err := c.link.Flush(call.ctx); err != nil {
 		return err
 	}
@@ -128,7 +132,18 @@ func (c *conn) prelude() []link.Step {
 		}
 		steps = append(steps, step)
 	}
+	if c.lacksLockLimit() {
+		steps = append(steps, standby.LimitLocks(true))
+	}
 	return append(steps, stepsOf(call.discards)...)
+}
+
+// lacksLockLimit reports whether the call is a read on a replica, for which the limit that setUp has made does not hold.
+func (c *conn) lacksLockLimit() bool {
+	if c.pool.standby == nil || c.call.form != pool.Query {
+		return false
+	}
+	return c.pool.cfg.TransactionPooling || strings.Contains(string(c.call.tenant.Settings), "lock_timeout")
 }
 
 func (c *conn) hasPrelude() bool {

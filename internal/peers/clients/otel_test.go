@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -159,4 +161,35 @@ func TestOpenTelemetryCountsShedRequests(t *testing.T) {
 		require.Equal(t, fmt.Sprint(db.LeaseStats().Shed), sample(t, scrape(), "dblease_connection_shed_total"))
 		require.NoError(t, db.Close())
 	}
+}
+
+func TestOpenTelemetryTellsOfReplicas(t *testing.T) {
+	primary := testdb.Own(t)
+	standby := testdb.StandbyOf(t, primary)
+	metrics, scrape := scraped(t)
+	recorder := tracetest.NewSpanRecorder()
+	provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(recorder))
+	db, err := dblease.Open(t.Context(), pool.Config{URL: primary.URL(), Replicas: []string{standby.URL()}},
+		metrics, leaseotel.Option(leaseotel.Config{TracerProvider: provider}))
+	require.NoError(t, err)
+	defer db.Close()
+	read := func() []attribute.KeyValue {
+		ctx, _ := provider.Tracer("test").Start(t.Context(), "request")
+		require.NoError(t, db.Run(lease.Replica(ctx), "reader", func(ctx context.Context) error { return db.GetContext(ctx, new(int), "SELECT 1") }))
+		spans := recorder.Ended()
+		return spans[len(spans)-1].Attributes()
+	}
+	server := `dblease_server="` + standby.Addr + `"`
+	testdb.Until(t, "the replica answers", func() bool { return slices.Contains(read(), attribute.String("dblease.server", standby.Addr)) })
+	assert.Equal(t, "1", sample(t, scrape(), "dblease_replica_reads_total", server))
+	testdb.Until(t, "it is usable", func() bool { return sample(t, scrape(), "dblease_replica_usable", server) == "1" })
+
+	testdb.Admin(t, standby.URL(), "SELECT pg_wal_replay_pause()")
+	db.MustExec("CREATE TABLE later ()")
+	assert.Contains(t, read(), attribute.String("dblease.server", "primary"))
+	testdb.Until(t, "its lag shows", func() bool {
+		lag, err := strconv.ParseFloat(sample(t, scrape(), "dblease_replica_lag_seconds", server), 64)
+		return err == nil && lag > 0.2
+	})
+	assert.Equal(t, "0", sample(t, scrape(), "dblease_replica_usable", server))
 }

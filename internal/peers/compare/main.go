@@ -145,6 +145,10 @@ func (s *suite) measure(e entrant) (rate float64, p99 time.Duration) {
 
 func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
 
+func percentile99(values []float64) float64 {
+	return slices.Sorted(slices.Values(values))[len(values)*99/100]
+}
+
 func check(err error) {
 	if err != nil {
 		log.Panic(err)

@@ -30,7 +30,7 @@ func check(err error) {
 	}
 }
 
-// beChild is the whole of another process on the same SQLite file. It says "ready", and starts at a byte on its input.
+// beChild is the whole of another process on the same database. It says "ready", and starts at a byte on its input.
 func beChild(role string) {
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	defer cancel()
@@ -66,6 +66,8 @@ func beChild(role string) {
 		stopReading := readInManyWays(ctx, db)
 		writeInManyWays(ctx, db, 6, soak(14, 120))
 		stopReading()
+	case "serve":
+		serveCounter(db)
 	case "hold":
 		check(db.InTx(ctx, nil, func(context.Context) error {
 			fmt.Println("holding")
@@ -84,13 +86,14 @@ type child struct {
 }
 
 // together starts n children, and lets them all begin at one moment.
-func together(t *testing.T, n int, role, url string) []*child {
+func together(t *testing.T, n int, role, url string, variables ...string) []*child {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	children := make([]*child, n)
 	for i := range children {
 		c := &child{Cmd: exec.CommandContext(t.Context(), self)}
 		c.Env = []string{roleVariable + "=" + role, "DATABASE_URL=" + url, "DATABASE_BUSY_TIMEOUT_MS=60000", "GORACE=atexit_sleep_ms=0"}
+		c.Env = append(c.Env, variables...)
 		c.Stdout, c.Stderr = &c.out, t.Output()
 		c.in, err = c.StdinPipe()
 		require.NoError(t, err)

@@ -76,8 +76,8 @@ func site(f *fixture) http.Handler {
 	}))
 }
 
-// Two DBs that share nothing stand for two processes. Each client goes on reading until after its cookie has expired.
-func TestNoClientMissesItsOwnWriteWhileReplicasFail(t *testing.T) {
+// Two DBs that share nothing stand for two processes, with ReplicaLag set. Each client goes on reading until after its cookie has expired.
+func TestNoClientWithACookieMissesItsOwnWrite(t *testing.T) {
 	t.Parallel()
 	primary := testdb.Own(t)
 	outside := connect(t, primary.URL())
@@ -92,7 +92,7 @@ func TestNoClientMissesItsOwnWriteWhileReplicasFail(t *testing.T) {
 		defer server.Close()
 		sites = append(sites, server)
 	}
-	ctx, stop := context.WithTimeout(t.Context(), soak(12*time.Second, 45*time.Second))
+	ctx, stop := context.WithTimeout(t.Context(), soak(8*time.Second, 45*time.Second))
 	var clients sync.WaitGroup
 	defer clients.Wait()
 	defer stop()

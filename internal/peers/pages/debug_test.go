@@ -99,7 +99,8 @@ func TestTheDebugPageExplainsAFullPool(t *testing.T) {
 
 func TestTheDebugPageFitsReplicasAndLongNames(t *testing.T) {
 	primary := testdb.Own(t)
-	db, url := openWithPage(t, pool.Config{URL: primary.URL(), Replicas: []string{testdb.StandbyOf(t, primary).URL()}, ReplicaLag: time.Minute})
+	replicas := []string{testdb.StandbyOf(t, primary).URL(), primary.URL()}
+	db, url := openWithPage(t, pool.Config{URL: primary.URL(), Replicas: replicas, ReplicaLag: time.Minute})
 	name := "<b>" + strings.Repeat("long", 50)
 	testdb.Until(t, "a replica answers", func() bool {
 		require.NoError(t, db.Run(lease.Replica(t.Context()), name, func(ctx context.Context) error {
@@ -110,7 +111,7 @@ func TestTheDebugPageFitsReplicasAndLongNames(t *testing.T) {
 	eachScreen(t, func(t *testing.T, p *tab) {
 		p.open(url)
 		require.Contains(t, p.text("#routes"), name)
-		require.Equal(t, "healthy", p.text("#replicas td:nth-child(2)"))
-		require.Equal(t, "1", p.text("#replicas td[title=Reads]"))
+		require.Equal(t, "healthy\nnot used: it is not a standby; it may have been promoted", p.text("#replicas td:nth-child(2)"))
+		require.Equal(t, "1\n0", p.text("#replicas td[title=Reads]"))
 	})
 }

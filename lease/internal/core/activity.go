@@ -137,6 +137,13 @@ func (h *Holder) markDoubt(suspect string) {
 	h.marks |= inDoubt
 }
 
+// connected reports whether the holder has a connection.
+func (h *Holder) connected() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.doing != absent
+}
+
 // Totals returns what the holder has done so far.
 func (h *Holder) Totals() Totals {
 	h.mu.Lock()

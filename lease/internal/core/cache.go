@@ -27,6 +27,12 @@ func (l *Lease) Stamp(now time.Duration) Stamp {
 	return Stamp{reqcache.Stamp{Version: l.version.Load(), Time: now}, l.env.Changes.Now()}
 }
 
+// Backdate is for a read whose answer is as of another time and moment than those at which it began.
+func (s *Stamp) Backdate(then time.Duration, asOf fresh.Moment) {
+	s.own.Time = then
+	s.asOf = asOf
+}
+
 // Outdate clears the cache, of reads that are still running too.
 func (l *Lease) Outdate() { l.version.Add(1) }
 

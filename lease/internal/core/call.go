@@ -67,6 +67,10 @@ type Call struct {
 	Outlives bool // the transaction that it begins does not end with its context
 	Parallel bool // it would rather run on a free connection than wait at all
 
+	// For a read that a replica may answer, on the lender's clock.
+	Asked     time.Duration // when it was asked for
+	NotBefore time.Duration // its answer must include all that the primary had then
+
 	// For a call from database/sql.
 	OfConn  func() bool // says whether a sql.Conn makes the call; it may be slow
 	OneConn bool        // a spare will not do
@@ -132,7 +136,7 @@ func (h *Holder) runOnLiveConn(c *Call) error {
 			return err
 		}
 		err := h.attempt(c)
-		mayMove := h.unsent && h.role != forReplica // another connection might lead to a server that is further behind
+		mayMove := h.unsent && h.source == h.source.env.Primary // another connection might lead to a server that is further behind
 		if err == nil || !mayMove || c.Ctx.Err() != nil {
 			return err
 		}

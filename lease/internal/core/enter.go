@@ -75,7 +75,7 @@ func Enter(c *Call, env *Env, l *Lease) (*Holder, error) {
 		return &l.main, err
 	}
 	c.forgetWait()
-	if spare := l.newSpare(); spare != nil {
+	if spare := l.newSpare(env.Primary); spare != nil {
 		return spare, nil
 	}
 	return newHolder(env.Primary, nil, forOneCall), nil
@@ -87,7 +87,12 @@ func (l *Lease) takeDetour(c *Call, why detour) *Holder {
 	if l.main.Pins().Has(noDetours) {
 		return nil
 	}
-	spare := l.newSpare()
+	return l.connectSpare(c, l.env.Primary, why)
+}
+
+// connectSpare is takeDetour for any source, whatever the pins.
+func (l *Lease) connectSpare(c *Call, source *Source, why detour) *Holder {
+	spare := l.newSpare(source)
 	if spare == nil {
 		return nil
 	}
@@ -107,8 +112,8 @@ func (l *Lease) takeDetour(c *Call, why detour) *Holder {
 }
 
 // newSpare returns a holder whose turn the caller has, or nil if the lease has ended.
-func (l *Lease) newSpare() *Holder {
-	spare := newHolder(l.env.Primary, l, asSpare)
+func (l *Lease) newSpare(source *Source) *Holder {
+	spare := newHolder(source, l, asSpare)
 	if !l.adopt(spare) {
 		return nil
 	}

@@ -17,7 +17,7 @@ var (
 	errEnded = errors.New("core: the holder has ended")
 	// errOccupied means that the holder is in use, and the call may run on another. It never reaches a user.
 	errOccupied = errors.New("core: the holder is occupied")
-	// ErrAgain means that the call has had no effect, and must start again. It then takes a plainer way, so this cannot go on for ever.
+	// ErrAgain means that the call has had no effect, and must start again. What has stopped it will not do so for ever.
 	ErrAgain = errors.New("core: the call must start again")
 
 	errStateEnded = fmt.Errorf("%w, and the connection state that it had set is gone; use Detach for work that "+

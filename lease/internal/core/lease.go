@@ -19,6 +19,7 @@ type Lease struct {
 	ended      atomic.Bool   // set under mu
 	onPrimary  atomic.Bool   // it reads from no replica any more
 	spareWrote atomic.Bool   // the last write ran on a spare
+	changedAt  atomic.Int64  // when it last read on a replica's connection that it has since left; a time.Duration
 	version    atomic.Uint64 // raised by whatever must clear the cache
 	replica    atomic.Pointer[Holder]
 	request    atomic.Pointer[request] // nil unless it follows one
@@ -140,11 +141,19 @@ func (l *Lease) holderEnded(h *Holder, leakedTx bool) {
 		l.env.Listener.Leaked(l, leakedTx, leakedRows)
 	}
 	if h.role == asSpare {
-		l.main.moveWaiters() // its connection is free again
+		l.holderOn(h.source).moveWaiters() // its connection is free again
 	}
 	if h == &l.main && !l.anonymous() {
 		l.env.Listener.Ended(l)
 	}
+}
+
+// holderOn returns the lease's holder on a source, or else its own.
+func (l *Lease) holderOn(source *Source) *Holder {
+	if h := l.replica.Load(); h != nil && h.source == source {
+		return h
+	}
+	return &l.main
 }
 
 // Yield gives back the lease's connections unless they are pinned, and reports whether it gave any.

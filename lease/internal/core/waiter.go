@@ -50,7 +50,7 @@ func (h *Holder) await(c *Call) error {
 		c.Form = pool.Query
 		w.Offer(&c.Request)
 	}
-	if h.role == forLease && c.mayDetour() {
+	if !h.role.fleeting() && c.mayDetour() {
 		w.moves.Store(true)
 		h.countMover(1)
 		defer h.countMover(-1)
@@ -126,7 +126,7 @@ func (h *Holder) roomToMove() int {
 	h.mu.Lock()
 	bound := h.pins.Has(noDetours) || h.mayHaveState
 	h.mu.Unlock()
-	if bound || h.role != forLease {
+	if bound || h.role.fleeting() {
 		return 0
 	}
 	return h.source.Slots.Free()

@@ -43,6 +43,18 @@ func (l *Log) Mark(tables pool.Tables) {
 	}
 }
 
+// Last returns the moment of the last change to any of the tables.
+func (l *Log) Last(tables pool.Tables) Moment {
+	last := l.all.Load()
+	for _, table := range tables {
+		if table == pool.AnyTable {
+			return l.Now()
+		}
+		last = max(last, l.changed[table%buckets].Load())
+	}
+	return Moment(last)
+}
+
 // Good decides whether an answer as of the given moment still holds.
 func (l *Log) Good(asOf Moment, reach pool.Reach) bool {
 	if reach.Outdated != nil && reach.Outdated.Load() {

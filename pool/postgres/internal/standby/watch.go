@@ -1,14 +1,14 @@
 // Package standby follows how far the standbys of a primary have come.
 //
-// While there is traffic, a watch samples the position of the primary's log, and asks each standby how far it has
-// replayed. A standby that has replayed a sample has all that had committed when that sample was asked for. So no commit
-// pays a round trip. Each server has a connection of its own for this, since a full pool is when replicas matter most.
+// A watch samples the position of the primary's log, and polls each standby for how far it has replayed. A standby that has replayed a
+// sample has all that had committed when that sample was asked for. The watch does both when a read needs it to, and otherwise now and
+// then while there is traffic. Each server has a connection of its own for this, since a full pool is when replicas matter most.
 //
-// It guarantees that a standby's progress is never later than what it has replayed of the primary's own history.
+// It guarantees that a standby's progress is never later than what it has replayed of the primary's own history, and that it has none
+// while it would answer differently from the primary.
 package standby
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -22,55 +22,39 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
-	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/sqltext"
-	"github.com/dblease/dblease/pool/postgres/internal/link"
 )
 
 const (
-	sampleGap = 25 * time.Millisecond
-	retryGap  = 250 * time.Millisecond // after a failure
-	quietFor  = 5 * time.Second        // with no traffic for this long, the watch stops
-	answerBy  = 2 * time.Second        // a server that takes longer is taken for silent
+	usualGap = 25 * time.Millisecond // between questions that no read has asked for
+	quietFor = 5 * time.Second       // with no traffic for this long, the watch stops
 
-	// A lineage is a cluster's identifier and its timeline, which changes at each promotion. Positions of different
-	// lineages cannot be compared. Each source of a standby's timeline may be late or hidden, but none is early.
-	cluster        = "(pg_catalog.pg_control_system()).system_identifier || '/' || "
-	standbyLineage = cluster + `greatest((pg_catalog.pg_control_checkpoint()).timeline_id,
-		(pg_catalog.pg_control_recovery()).min_recovery_end_timeline, (SELECT received_tli FROM pg_catalog.pg_stat_wal_receiver))`
-	standbyQuery = "SELECT pg_catalog.pg_is_in_recovery(), " + standbyLineage + ", coalesce(pg_catalog.pg_last_wal_replay_lsn() - '0/0', 0)"
-	primaryQuery = "SELECT " + cluster + `('x' || pg_catalog.left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_flush_lsn()), 8))::bit(32)::int,
+	primaryQuery = `SELECT ('x' || pg_catalog.left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_flush_lsn()), 8))::bit(32)::int,
 		pg_catalog.pg_current_wal_flush_lsn() - '0/0', pg_catalog.pg_current_wal_insert_lsn() - '0/0', pg_catalog.current_setting('synchronous_commit')`
+	standbyQuery = "SELECT pg_catalog.pg_is_in_recovery(), coalesce(pg_catalog.pg_last_wal_replay_lsn() - '0/0', 0)"
 )
 
 // Server is what a watch needs of the pool on one server.
 type Server struct {
-	Connect func(context.Context) (*pgx.Conn, error) // makes a connection outside the pool
-	InUse   func() bool                              // reports whether any connection of the pool has a holder
-	Schema  interface {
+	Connect  func(context.Context) (*pgx.Conn, error) // makes a connection outside the pool
+	Settings []string                                 // the custom ones that its URL may set
+	InUse    func() bool                              // reports whether any connection of the pool has a holder
+	Full     func() bool                              // reports whether all have
+	Schema   interface {
 		Number() uint64 // of the version that the pool knows
 		Advance()       // makes it forget that version
 	}
-}
-
-// sample is one reading of the primary's position.
-type sample struct {
-	at       time.Time // when it was asked for
-	mark     uint64    // the caller's count of changes then
-	moves    uint64    // the watch's count of moves then
-	schema   uint64    // the version of the primary's schema then
-	lineage  string
-	position uint64
 }
 
 // Watch follows a primary and its standbys. Goroutines may share it.
 type Watch struct {
 	// Fixed once Start returns.
 	primary  Server
-	lag      time.Duration // how far behind a standby may be and still answer
+	lag      time.Duration // how far behind the user lets a standby be
 	standbys []*Standby
 	mark     func() uint64
 	warn     func(standby, problem string)
+	asked    signal // for a sample
 	stop     func()
 	running  sync.WaitGroup
 
@@ -81,20 +65,32 @@ type Watch struct {
 	moves        atomic.Uint64 // raised when the primary may have become another server
 	address      atomic.Value  // string: of the pool's last new connection
 
-	mu      sync.Mutex // guards the fields below
-	samples []sample   // oldest first
-	wake    chan struct{}
+	mu       sync.Mutex // guards the fields below, and the state of each standby
+	history  history
+	identity identity      // the primary's
+	asking   sample        // the question that is on its way, or zero
+	failure  error         // of the last question
+	changed  chan struct{} // closed, and replaced, after each answer from any server
+}
+
+// signal wakes a goroutine. Several sent before it wakes count as one.
+type signal chan struct{}
+
+func (s signal) send() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
 }
 
 // NewWatch returns a watch with no standby.
 func NewWatch(primary Server, lag time.Duration) *Watch {
-	return &Watch{primary: primary, lag: lag, wake: make(chan struct{})}
+	return &Watch{primary: primary, lag: lag, asked: make(signal, 1), changed: make(chan struct{})}
 }
 
 // Add adds a standby. It must come before Start.
 func (w *Watch) Add(name string, server Server) *Standby {
-	s := &Standby{name: name, server: server, watch: w}
-	s.progress.Store(&progress{})
+	s := &Standby{name: name, server: server, watch: w, asked: make(signal, 1)}
 	w.standbys = append(w.standbys, s)
 	return s
 }
@@ -109,27 +105,33 @@ func (w *Watch) Start(mark func() uint64, warn func(standby, problem string)) bo
 	w.mark = mark
 	w.warn = warn
 	w.stop = stop
-	primary := &probe{server: w.primary}
+	settings := w.comparedSettings()
+	primary := &probe{server: w.primary, settings: settings}
 	w.sample(ctx, primary)
 	var first sync.WaitGroup
 	for _, s := range w.standbys {
 		first.Add(1)
 		w.running.Go(func() {
-			standby := &probe{server: s.server}
+			standby := &probe{server: s.server, settings: settings}
 			w.poll(ctx, s, standby)
+			for began := time.Now(); s.lacksFirstSample() && time.Since(began) < patience; {
+				w.poll(ctx, s, standby)
+			}
 			first.Done()
-			w.repeat(ctx, standby, func() { w.poll(ctx, s, standby) })
+			w.repeat(ctx, standby, s.asked, func() { w.poll(ctx, s, standby) })
 		})
 	}
 	first.Wait()
 	w.running.Go(func() {
 		lastWanted := time.Now()
-		w.repeat(ctx, primary, func() {
+		w.repeat(ctx, primary, w.asked, func() {
 			w.sample(ctx, primary)
 			if w.wanted.Swap(false) || slices.ContainsFunc(w.standbys, func(s *Standby) bool { return s.server.InUse() }) {
 				lastWanted = time.Now()
 			}
-			w.parked.Store(time.Since(lastWanted) > quietFor)
+			if time.Since(lastWanted) > quietFor {
+				w.parked.Store(true)
+			}
 		})
 	})
 	return true
@@ -166,61 +168,84 @@ func (w *Watch) NoteText(text string) {
 	}
 }
 
+// want keeps the watch going, and starts it again if it has stopped.
 func (w *Watch) want() {
 	if !w.wanted.Load() {
 		w.wanted.Store(true)
 	}
 	if w.parked.Load() && w.parked.CompareAndSwap(true, false) {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		close(w.wake)
-		w.wake = make(chan struct{})
+		w.asked.send()
+		for _, s := range w.standbys {
+			s.asked.send()
+		}
 	}
 }
 
-func (w *Watch) repeat(ctx context.Context, p *probe, step func()) {
+// repeat runs a step that asks one server, when that is due or is asked for. After a failure only time counts.
+func (w *Watch) repeat(ctx context.Context, p *probe, asked signal, step func()) {
 	defer p.close()
+	gap := usualGap
+	if w.lag > 0 {
+		gap = min(gap, w.lag/4)
+	}
+	due := time.NewTimer(gap)
+	defer due.Stop()
 	for {
-		w.mu.Lock()
-		wake := w.wake
-		w.mu.Unlock()
-		var due <-chan time.Time
-		if p.conn == nil && !w.parked.Load() {
-			due = time.After(retryGap)
-		} else if !w.parked.Load() {
-			due = time.After(min(sampleGap, w.lag/4))
+		if p.backoff > 0 {
+			due.Reset(p.backoff)
+			select {
+			case <-ctx.Done():
+				return
+			case <-due.C:
+			}
+		}
+		switch {
+		case w.parked.Load():
+			due.Stop()
+		case p.backoff > 0:
+			due.Reset(0)
+		default:
+			due.Reset(gap)
 		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-due:
-		case <-wake:
+		case <-due.C:
+		case <-asked:
 		}
 		step()
 	}
 }
 
+// sample asks the primary for its position.
 func (w *Watch) sample(ctx context.Context, p *probe) {
-	s := sample{at: time.Now(), mark: w.mark(), moves: w.moves.Load()}
-	s.schema = w.primary.Schema.Number()
+	w.mu.Lock()
+	select {
+	case <-w.asked: // this question will do for all who have asked so far
+	default:
+	}
+	s := sample{at: time.Now(), mark: w.mark(), moves: w.moves.Load(), schema: w.primary.Schema.Number()}
+	w.asking = s
+	w.mu.Unlock()
 	if s.moves != p.moves {
 		p.close()
 		p.moves = s.moves
 	}
 	row, err := p.ask(ctx, primaryQuery)
-	if err != nil {
-		return // the replicas grow too old by themselves
-	}
-	s.lineage = row[0]
-	s.position, _ = strconv.ParseUint(row[1], 10, 64)
-	if row[3] == "off" || w.asyncCommits.Load() {
-		s.position = pastLastRecord(row[2])
-	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.samples = append(slices.DeleteFunc(w.samples, func(old sample) bool {
-		return old.lineage != s.lineage || old.moves != s.moves || s.at.Sub(old.at) > max(10*time.Second, w.lag)
-	}), s)
+	w.update(ctx, func() {
+		w.asking = sample{}
+		w.failure = err
+		if err != nil {
+			return
+		}
+		w.identity = p.identity
+		s.lineage = p.identity.cluster + "/" + row[0]
+		s.position, _ = strconv.ParseUint(row[1], 10, 64)
+		if row[3] == "off" || w.asyncCommits.Load() {
+			s.position = pastLastRecord(row[2])
+		}
+		w.history.add(s)
+	})
 }
 
 // pastLastRecord takes a page's header off an insert position, since a standby gets there only with the next record. If the
@@ -237,20 +262,27 @@ func pastLastRecord(text string) uint64 {
 	return position
 }
 
-// poll finds out how far a standby has come.
+// poll asks a standby how far it has come.
 func (w *Watch) poll(ctx context.Context, s *Standby, p *probe) {
-	connected, last := p.conn != nil, s.progress.Load()
+	const eagerPolls = 3 // in a row that find nothing new, before they are spaced out
+	if p.unchanged >= eagerPolls {
+		time.Sleep(time.Millisecond - time.Since(p.answered))
+	}
+	connected, seen := p.conn != nil, report{at: time.Now()}
 	row, err := p.ask(ctx, standbyQuery)
-	w.mu.Lock()
-	next := w.judgeLocked(row, err, last)
-	w.mu.Unlock()
-	if next.schema != last.schema && next.schema != 0 {
-		s.server.Schema.Advance() // it has replayed the primary's DDL
+	seen.err = err
+	if err == nil {
+		seen.identity = p.identity
+		seen.inRecovery = row[0] == "t"
+		seen.position, _ = strconv.ParseUint(row[1], 10, 64)
 	}
-	s.progress.Store(next)
-	if next.problem != "" && next.problem != last.problem && ctx.Err() == nil {
-		w.warn(s.name, next.problem)
-	}
+	w.update(ctx, func() {
+		p.unchanged++
+		if seen.position != s.seen.position || seen.position >= w.history.newest().position {
+			p.unchanged = 0
+		}
+		s.seen = seen
+	})
 	if connected && errors.Is(err, context.DeadlineExceeded) {
 		for _, socket := range s.sockets.Range {
 			_ = socket.(net.Conn).Close() // the reads that wait for it go to the primary
@@ -258,67 +290,22 @@ func (w *Watch) poll(ctx context.Context, s *Standby, p *probe) {
 	}
 }
 
-func (w *Watch) judgeLocked(row []string, err error, last *progress) *progress {
-	switch {
-	case dberrors.Code(err) != "" && link.Permanent(err):
-		return &progress{problem: "it refuses the connection, or the question of how far it has replayed (SQLSTATE " + dberrors.Code(err) + ")"}
-	case err != nil:
-		return &progress{problem: "it cannot be reached"}
-	case row[0] != "t":
-		return &progress{problem: "it is not a standby; it may have been promoted"}
-	case len(w.samples) == 0:
-		return &progress{problem: "the primary has not told the position of its log"}
-	}
-	ours, _, _ := strings.Cut(w.samples[0].lineage, "/")
-	switch position, _ := strconv.ParseUint(row[2], 10, 64); {
-	case !strings.HasPrefix(row[1], ours+"/"):
-		return &progress{problem: "it belongs to another cluster"}
-	case row[1] != w.samples[0].lineage:
-		return &progress{problem: "it is not known to be on the primary's timeline"}
-	default:
-		for _, s := range slices.Backward(w.samples) {
-			if s.position <= position {
-				return &progress{sample: s}
-			}
+// update lets note record an answer, judges each standby anew, and tells those who wait.
+func (w *Watch) update(ctx context.Context, note func()) {
+	var warnings [][2]string
+	w.mu.Lock()
+	note()
+	for _, s := range w.standbys {
+		last := s.problem
+		s.judgeLocked()
+		if s.problem != "" && s.problem != last && ctx.Err() == nil {
+			warnings = append(warnings, [2]string{s.name, s.problem})
 		}
 	}
-	if last.lineage != row[1] {
-		return &progress{}
-	}
-	return &progress{sample: last.sample} // which grows old
-}
-
-// probe is the watch's connection to one server. It belongs to one goroutine.
-type probe struct {
-	server Server
-	conn   *pgx.Conn
-	moves  uint64
-}
-
-func (p *probe) ask(ctx context.Context, query string) (row []string, err error) {
-	ctx, cancel := context.WithTimeout(ctx, answerBy)
-	defer cancel()
-	if p.conn == nil {
-		p.conn, err = p.server.Connect(ctx)
-		if err != nil {
-			return nil, err
-		}
-	}
-	result := p.conn.PgConn().ExecParams(ctx, query, nil, nil, nil, nil).Read()
-	if result.Err != nil {
-		p.close()
-		return nil, cmp.Or(ctx.Err(), result.Err)
-	}
-	for _, value := range result.Rows[0] {
-		row = append(row, string(value))
-	}
-	return row, nil
-}
-
-func (p *probe) close() {
-	if p.conn != nil {
-		_ = p.conn.Close(link.EndedContext()) // it has nothing to lose
-		_ = p.conn.PgConn().Conn().Close()
-		p.conn = nil
+	close(w.changed)
+	w.changed = make(chan struct{})
+	w.mu.Unlock()
+	for _, warning := range warnings {
+		w.warn(warning[0], warning[1])
 	}
 }

@@ -1,8 +1,10 @@
 package standby
 
 import (
+	"context"
 	"errors"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -10,29 +12,109 @@ import (
 
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/testdb"
+	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/pool/postgres/internal/link"
 )
 
-func TestProgressIsTheNewestSampleThatHasBeenReplayed(t *testing.T) {
-	w := NewWatch(Server{}, time.Second)
-	w.samples = []sample{{mark: 1, lineage: "7/1", position: 100}, {mark: 2, lineage: "7/1", position: 200}}
-	judge := func(row ...string) *progress { return w.judgeLocked(row, nil, &progress{}) }
-	for position, mark := range map[string]uint64{"99": 0, "100": 1, "199": 1, "200": 2} {
-		require.Equal(t, mark, judge("t", "7/1", position).mark, position)
-	}
-	require.Contains(t, judge("f", "7/1", "200").problem, "not a standby")
-	require.Contains(t, judge("t", "77/1", "200").problem, "another cluster")
-	require.Contains(t, judge("t", "7/2", "200").problem, "timeline")
-	require.Contains(t, w.judgeLocked(nil, errors.New("refused"), &progress{}).problem, "cannot be reached")
+type noSchema struct{}
+
+func (noSchema) Number() uint64 { return 0 }
+func (noSchema) Advance()       {}
+
+// watching returns a watch that asks no server. Its primary was at the positions 100 and 200 one minute and one second ago.
+func watching(lag time.Duration) (*Watch, *Standby) {
+	w := NewWatch(Server{Full: func() bool { return false }}, lag)
+	w.warn = func(string, string) {}
+	w.identity = identity{cluster: "7"}
+	w.history.add(sample{at: time.Now().Add(-time.Minute), mark: 1, lineage: "7/1", position: 100})
+	w.history.add(sample{at: time.Now().Add(-time.Second), mark: 2, lineage: "7/1", position: 200})
+	return w, w.Add("standby", Server{Schema: noSchema{}})
 }
 
-func TestProgressFromBeforeThePrimaryMovedCountsForNothing(t *testing.T) {
-	w := NewWatch(Server{}, time.Second)
-	s := w.Add("standby", Server{})
-	s.progress.Store(&progress{sample: sample{at: time.Now(), position: 100}})
-	require.EqualValues(t, 100, s.Progress().Position)
-	w.Moved()
-	require.Zero(t, s.Progress())
+func (s *Standby) tell(position uint64, change func(*report)) {
+	seen := report{at: time.Now(), inRecovery: true, position: position, identity: identity{cluster: "7", timeline: "1"}}
+	if change != nil {
+		change(&seen)
+	}
+	s.watch.update(context.Background(), func() { s.seen = seen })
+}
+
+func TestProgressIsTheNewestSampleThatHasBeenReplayed(t *testing.T) {
+	_, s := watching(time.Hour)
+	for position, mark := range map[uint64]uint64{99: 0, 100: 1, 199: 1, 200: 2} {
+		s.tell(position, nil)
+		require.Equal(t, mark, s.replayed.mark, position)
+	}
+	for problem, change := range map[string]func(*report){
+		"not a standby":     func(r *report) { r.inRecovery = false },
+		"another cluster":   func(r *report) { r.identity.cluster = "77" },
+		"timeline":          func(r *report) { r.identity.timeline = "2" },
+		"cannot be reached": func(r *report) { r.err = errors.New("refused") },
+	} {
+		s.tell(200, change)
+		require.Contains(t, s.Health().Problem, problem)
+		_, ready := s.Await(t.Context(), pool.Need{})
+		require.False(t, ready)
+	}
+}
+
+func TestProgressCountsForNothingOnceThePrimaryHasMovedOrThePollIsOld(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w, s := watching(0)
+		ready := func() bool {
+			_, ready := s.Await(t.Context(), pool.Need{})
+			return ready
+		}
+		s.tell(200, nil)
+		require.True(t, ready())
+		time.Sleep(trustedFor)
+		require.False(t, ready())
+		s.tell(200, nil)
+		require.True(t, ready())
+		w.Moved()
+		require.False(t, ready())
+	})
+}
+
+func TestAStandbyThatStaysBehindIsSeldomWaitedFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		_, s := watching(0)
+		waits := 0
+		for range 1000 {
+			s.tell(100, nil)
+			began := time.Now()
+			_, ready := s.Await(t.Context(), pool.Need{Mark: 2})
+			require.False(t, ready)
+			require.LessOrEqual(t, time.Since(began), patience)
+			if time.Since(began) > 0 {
+				waits++
+			}
+			time.Sleep(10 * time.Millisecond)
+		}
+		require.Equal(t, 9, waits)
+		s.tell(200, nil)
+		_, ready := s.Await(t.Context(), pool.Need{Mark: 2})
+		require.True(t, ready, "one that has caught up needs no wait")
+	})
+}
+
+func TestAHistoryStaysSmallAndAccurate(t *testing.T) {
+	const samples = 1_000_000
+	var h history
+	start := time.Now()
+	for i := range uint64(samples) {
+		h.add(sample{at: start.Add(time.Duration(i) * time.Millisecond), position: i})
+	}
+	require.LessOrEqual(t, len(h), 1024)
+	for _, behind := range []uint64{0, 1, 10, 1000, 500_000} {
+		replayed, _ := h.split(samples - 1 - behind)
+		require.InDelta(t, behind, samples-1-replayed.position, float64(behind)/8)
+	}
+}
+
+func TestCustomSettingsAreFoundInParametersAndOptions(t *testing.T) {
+	params := map[string]string{"app.a": "1", "work_mem": "1MB", "options": "-c app.b=x.y -capp.c=2 --app.d-e=3 -c jit=off"}
+	require.ElementsMatch(t, []string{"app.a", "app.b", "app.c", "app.d_e"}, CustomSettings(params))
 }
 
 func TestTheGuardFailsOnAServerThatIsNoStandby(t *testing.T) {
