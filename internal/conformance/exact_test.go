@@ -104,8 +104,19 @@ func TestPromise21AStreamReturnsToItsReplicaUnlessItHasState(t *testing.T) {
 		require.False(t, onReplica("annie"), "it must not read backwards")
 		testdb.Admin(t, r.standbys[0].URL(), "SELECT pg_wal_replay_resume()")
 		testdb.Until(t, "it is back", func() bool { return onReplica("annie") })
+		testdb.Admin(t, r.standbys[0].URL(), "SELECT pg_wal_replay_pause()")
+		r.outside().MustExec(rename, "anne", 1)
+		require.False(t, onReplica("anne"), "each new connection needs an exact answer")
+		testdb.Admin(t, r.standbys[0].URL(), "SELECT pg_wal_replay_resume()")
+		testdb.Until(t, "it is back", func() bool { return onReplica("anne") })
 		r.exec(ctx, r.setState())
-		require.False(t, onReplica("annie"))
+		require.False(t, onReplica("anne"))
+	})
+	testdb.Admin(t, r.standbys[0].URL(), "SELECT pg_wal_replay_pause()")
+	r.outside().MustExec(rename, "nan", 1)
+	r.request(func(ctx context.Context) {
+		ctx = lease.Streaming(ctx)
+		require.Equal(t, []string{"nan", "nan"}, []string{r.text(lease.Primary(ctx), nameOf, 1), r.text(ctx, nameOf, 1)})
 	})
 }
 

@@ -130,6 +130,26 @@ func TestPromise03AReadThatWasSentBehindASlowOneMovesToo(t *testing.T) {
 	})
 }
 
+func TestPromise03AReadMovesPastASlowStream(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{})
+	f.run(func(ctx context.Context) {
+		rows := f.query(ctx, "SELECT repeat('x', 1000) || pg_sleep(CASE WHEN i < 200 THEN 0.005 ELSE 600 END) FROM generate_series(1, 300) i")
+		require.Equal(t, "ann", f.text(ctx, nameOf, 1))
+		require.NoError(t, rows.Close())
+	})
+}
+
+func TestPromise08DoubtPinsNothingBehindAPooler(t *testing.T) {
+	t.Parallel()
+	f := open(t, testdb.Postgres, pool.Config{TransactionPooling: true})
+	f.MustExec("CREATE FUNCTION murky() RETURNS int LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'SELECT 1'; RETURN 1; END $$")
+	f.run(func(ctx context.Context) {
+		f.text(ctx, "SELECT murky()")
+		require.True(t, f.Yield(ctx))
+	})
+}
+
 func TestPromise21AReadBehindASlowOneMovesWithinItsReplica(t *testing.T) {
 	t.Parallel()
 	r := replicate(t, 1, pool.Config{ReplicaLag: time.Minute})

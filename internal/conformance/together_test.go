@@ -12,6 +12,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -19,6 +20,7 @@ import (
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres"
 )
 
 // gate is an argument that keeps its statement's turn until it is opened.
@@ -268,6 +270,73 @@ func TestPromise03OnlyReadsTravelAndEqualOnesOnce(t *testing.T) {
 	})
 }
 
+func TestPromise03EqualReadsAreSentOnceAfterTheFirstGivesUp(t *testing.T) {
+	eachRoute(t, func(t *testing.T, f *fixture, proxy *testdb.Proxy) {
+		const query = "SELECT name FROM users WHERE name = $1 OR id = 2 ORDER BY id LIMIT 1"
+		f.text(t.Context(), query, "")
+		_, hog := f.acquire("hog")
+		f.request(func(ctx context.Context) {
+			impatient, cancel := context.WithCancel(ctx)
+			var first, others sync.WaitGroup
+			testdb.Queue(t, &first, func() { assert.Error(t, f.GetContext(impatient, new(string), query, "asked")) })
+			for range 8 {
+				testdb.Queue(t, &others, f.reads(ctx, "bob", query, "asked"))
+			}
+			cancel()
+			first.Wait()
+			f.awaitWaiting(1)
+			hog.Release()
+			others.Wait()
+		})
+		require.Equal(t, 1, strings.Count(proxy.Sent(), "asked"))
+	})
+}
+
+func TestPromise03ReadsBehindAPoolerShareNoTransactionID(t *testing.T) {
+	eachRoute(t, func(t *testing.T, f *fixture, _ *testdb.Proxy) {
+		const query = "SELECT pg_current_xact_id()::text"
+		f.text(t.Context(), query)
+		f.request(func(ctx context.Context) {
+			var a, b string
+			ctx = lease.Uncached(ctx)
+			f.inLine(ctx, func() { a = f.text(ctx, query) }, func() { b = f.text(ctx, query) })
+			require.NotEqual(t, a, b)
+		})
+	})
+}
+
+// panicsAt is a pgx tracer that panics at the "start" or the "end" of a query whose context says so.
+type panicsAt struct{}
+
+func (panicsAt) TraceQueryStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
+	if ctx.Value(panicsAt{}) == "start" {
+		panic("boom")
+	}
+	return ctx
+}
+
+func (panicsAt) TraceQueryEnd(ctx context.Context, _ *pgx.Conn, _ pgx.TraceQueryEndData) {
+	if ctx.Value(panicsAt{}) == "end" {
+		panic("boom")
+	}
+}
+
+func TestPromise03ATracersPanicCostsTheOthersNothing(t *testing.T) {
+	t.Parallel()
+	p, err := postgres.Open(t.Context(), pool.Config{URL: open(t, testdb.Postgres, pool.Config{}).url},
+		postgres.Configure(func(config *pgxpool.Config) { config.ConnConfig.Tracer = panicsAt{} }))
+	require.NoError(t, err)
+	f := &fixture{DB: lease.New(p), Backend: testdb.Postgres, t: t}
+	defer f.Close()
+	f.run(func(ctx context.Context) {
+		f.exec(ctx, f.setState())
+		for _, when := range []string{"start", "end"} {
+			panics := func() { assert.Panics(t, func() { f.text(context.WithValue(ctx, panicsAt{}, when), nameOf, 1) }) }
+			f.inLine(ctx, panics, f.reads(ctx, "bob", nameOf, 2), panics, f.reads(ctx, "1234", f.getState()), panics)
+		}
+	})
+}
+
 func TestPromise11AReadIsCachedAsOfWhenItWasSent(t *testing.T) {
 	t.Parallel()
 	type firstKey struct{}
@@ -289,10 +358,11 @@ func TestPromise11AReadIsCachedAsOfWhenItWasSent(t *testing.T) {
 }
 
 func TestPromise03AReadThatIsGivenUpStops(t *testing.T) {
-	const blocked = "SELECT v FROM locked"
+	const blocked, wide = "SELECT v FROM locked", "SELECT generate_series(1, 1200), repeat(v, 250) FROM locked"
 	eachRoute(t, func(t *testing.T, f *fixture, _ *testdb.Proxy) {
 		f.MustExec("CREATE TABLE locked AS SELECT 'free' AS v")
 		f.text(t.Context(), blocked)
+		require.NoError(t, f.query(t.Context(), wide).Close())
 		f.text(t.Context(), sleep, 0)
 		outside := f.outside()
 		givesUp := func(ctx context.Context, done chan struct{}) func() {
@@ -317,7 +387,37 @@ func TestPromise03AReadThatIsGivenUpStops(t *testing.T) {
 			stopper.Wait()
 			require.Equal(t, 1, f.Totals(ctx).Checkouts)
 		})
+		f.subtest("while it is behind rows that are open", func(t *testing.T, ctx context.Context) {
+			f.text(ctx, sleep, 0)
+			impatient, cancel := context.WithCancel(ctx)
+			var rows *sql.Rows
+			var stopper sync.WaitGroup
+			migration := outside.MustBegin()
+			migration.MustExec("LOCK locked")
+			returned := make(chan struct{})
+			stopper.Go(func() {
+				testdb.Until(t, "the first waits", func() bool { return f.runs(outside.DB, wide) == 1 })
+				cancel()
+				<-returned
+				assert.NoError(t, migration.Rollback())
+			})
+			f.inLine(ctx, func() { rows = f.query(ctx, wide) }, givesUp(impatient, returned))
+			stopper.Wait()
+			testdb.Until(t, "it has stopped", func() bool { return f.Holders()[0].Pinned == "" })
+			require.Equal(t, 1200, drain(t, rows, 0))
+		})
+		f.subtest("and rows before it can close while it runs", func(t *testing.T, ctx context.Context) {
+			f.text(ctx, sleep, 0)
+			impatient, cancel := context.WithCancel(ctx)
+			f.inLine(ctx, func() {
+				rows := f.query(ctx, f.series(1200, 1000))
+				assert.True(t, rows.Next())
+				assert.NoError(t, rows.Close())
+				cancel()
+			}, givesUp(impatient, make(chan struct{})))
+		})
 		f.subtest("while it is behind another", func(t *testing.T, ctx context.Context) {
+			f.text(ctx, sleep, 0) // one that had to be stopped last time would not be sent along
 			migration := outside.MustBegin()
 			migration.MustExec("LOCK locked")
 			impatient, cancel := context.WithCancel(ctx)
@@ -352,9 +452,9 @@ func TestPromise03AReadThatACancelHasHitIsSentAgain(t *testing.T) {
 	f.MustExec(`CREATE TABLE armed (); CREATE FUNCTION hit(i int, at int) RETURNS int STABLE LANGUAGE plpgsql AS $$ BEGIN
 		IF i = at AND EXISTS (TABLE armed) THEN RAISE query_canceled; END IF; RETURN i; END $$`)
 	require.NoError(t, f.Select(new([]struct{ Hit, Repeat string }), series, 0))
-	f.text(t.Context(), sleep, 0)
 	outside := f.outside()
 	for _, row := range []int{1, 20, 2900} {
+		f.text(t.Context(), sleep, 0)
 		outside.MustExec("INSERT INTO armed DEFAULT VALUES")
 		f.request(func(ctx context.Context) {
 			impatient, cancel := context.WithCancel(ctx)

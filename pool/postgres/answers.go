@@ -90,6 +90,16 @@ func (c *conn) settleGroup() {
 	c.view.CrossBoundary()
 }
 
+// abandonAnswer ends a read whose call has panicked. pgx cannot go on from the middle of an answer.
+func (c *conn) abandonAnswer() {
+	if c.group.Reading() {
+		c.link.Drop()
+	} else if c.group.Left() > len(c.sent) {
+		c.group.SkipAnswer()
+	}
+	c.settleGroup()
+}
+
 // lostToOthers reports whether a read of a group may have failed only because it travelled in one. Sending it again shows the truth.
 func (c *conn) lostToOthers(err error) bool {
 	if err == nil || c.call.ctx.Err() != nil {

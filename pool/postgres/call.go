@@ -252,7 +252,14 @@ func (c *conn) notePace(took time.Duration, err error) {
 	if err == nil && c.call.way == byPipeline {
 		c.pool.roundTrip.note(took)
 	}
-	c.call.statement.NoteSlow(took > c.pool.roundTrip.slowAfter())
+	switch s := c.call.statement; {
+	case took <= c.pool.roundTrip.slowAfter():
+		s.NotePace(view.Fast)
+	case c.link.Canceller.Sent:
+		s.NotePace(view.Stopped)
+	default:
+		s.NotePace(view.Slow)
+	}
 }
 
 // follow notes what a statement that has run, or may have, has done to the connection.
@@ -355,8 +362,7 @@ func (c *conn) Abandon() pool.Outcome {
 	c.call.clear()
 	switch {
 	case c.group != nil:
-		c.link.Drop()
-		c.settleGroup()
+		c.abandonAnswer()
 	case endsTx:
 		c.undoWrapper()
 	case c.link.Pg.IsBusy():

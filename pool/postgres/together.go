@@ -61,7 +61,7 @@ func (c *conn) sendGroup(r *pool.Request) bool {
 		return false
 	}
 	c.sent = make([]*member, 0, len(members))
-	c.group = c.link.StartGroup(c.pool.cfg.TransactionPooling || !c.kept.Named()) // with no names, a pooler could go unnoticed
+	c.group = c.link.StartGroup(c.wrapsGroups())
 	c.addMember(first, formats)
 	call.guard = standby.Position{} // the others run on the same server connection, and are dropped if the guard fails
 	for i := range members[1:] {
@@ -75,17 +75,23 @@ func (c *conn) sendGroup(r *pool.Request) bool {
 	return true
 }
 
+// wrapsGroups reports whether a transaction pooler may stand in front of the server. Where statements have no names, one can go unnoticed.
+func (c *conn) wrapsGroups() bool { return c.pool.cfg.TransactionPooling || !c.kept.Named() }
+
 // mayTravel reports whether a read changes nothing, and can share a pipeline. One that was slow last time would hold the others up, and
-// could not use a free connection without being cancelled here.
+// could not use a free connection without being cancelled here. Each read that is sent and then given up may need a cancel of its own.
 func (c *conn) mayTravel(m *member, spread bool) bool {
 	s, it := m.statement, &m.item
 	if c.pool.standby != nil && !s.OnStandby() {
 		return false
 	}
+	if c.wrapsGroups() && !s.Portable() { // it may ask about its transaction
+		return false
+	}
 	isKept := it.mode == pgx.QueryExecModeCacheStatement || it.mode == pgx.QueryExecModeCacheDescribe
 	shares := isKept || it.mode == pgx.QueryExecModeExec
 	lasts := !s.Perishable && !s.Found.Perishable
-	holdsUp := spread && s.WasSlow()
+	holdsUp := s.Pace() == view.Stopped || s.Pace() == view.Slow && spread
 	return shares && lasts && !holdsUp && s.ChangesNothing()
 }
 

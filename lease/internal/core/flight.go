@@ -6,13 +6,20 @@ import (
 	"github.com/dblease/dblease/lease/internal/values"
 )
 
-// Of equal reads that a lease's goroutines make at once, the first leads. The others wait for it, and then ask the cache.
+// Of equal reads that a lease's goroutines make at once, the first leads. The others wait for it, and then ask the cache. If that has no answer, one
+// of them leads next.
 
 // flight is the part of a call that leads equal reads.
 type flight struct {
 	leadsIn *Lease // nil unless it leads
 	key     []byte
-	landed  chan struct{} // made by the first that waits, under the lease's mu
+	landing *landing // made by the first that waits, under the lease's mu
+}
+
+// landing tells those that wait of a flight's end.
+type landing struct {
+	done     chan struct{}
+	unshared bool // no answer of this read is ever cached, so none of them need wait for another; set before done is closed
 }
 
 // flights holds a lease's leading reads, by their keys. Most leases never have two at once, and so need no map.
@@ -50,19 +57,23 @@ func (fs *flights) remove(f *flight) {
 // RecallOrLead is Recall for a call that has not asked for a connection yet. If an equal read is under way, it waits for that one first.
 // If none is, later ones wait for this call's StopLeading.
 func (l *Lease) RecallOrLead(c *Call, key []byte) *values.Result {
-	hit, landed := l.recallOrJoin(c, key)
-	if landed == nil {
-		return hit
-	}
-	select {
-	case <-landed:
-		return l.Recall(key, c.Start, c.Op == First)
-	case <-c.Ctx.Done():
-		return nil
+	for {
+		hit, leader := l.recallOrJoin(c, key)
+		if leader == nil {
+			return hit
+		}
+		select {
+		case <-leader.done:
+		case <-c.Ctx.Done():
+			return nil
+		}
+		if leader.unshared {
+			return nil
+		}
 	}
 }
 
-func (l *Lease) recallOrJoin(c *Call, key []byte) (hit *values.Result, landed <-chan struct{}) {
+func (l *Lease) recallOrJoin(c *Call, key []byte) (*values.Result, *landing) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if hit := l.recallLocked(key, c.Start, c.Op == First); hit != nil {
@@ -74,14 +85,16 @@ func (l *Lease) recallOrJoin(c *Call, key []byte) (hit *values.Result, landed <-
 		l.flights.add(&c.flight)
 		return nil, nil
 	}
-	if leader.landed == nil {
-		leader.landed = make(chan struct{})
+	if leader.landing == nil {
+		leader.landing = &landing{done: make(chan struct{})}
 	}
-	return nil, leader.landed
+	return nil, leader.landing
 }
 
 // StopLeading lets equal reads go on. It is safe to repeat.
-func (f *flight) StopLeading() {
+func (f *flight) StopLeading() { f.land(false) }
+
+func (f *flight) land(unshared bool) {
 	l := f.leadsIn
 	if l == nil {
 		return
@@ -90,7 +103,8 @@ func (f *flight) StopLeading() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.flights.remove(f)
-	if f.landed != nil {
-		close(f.landed)
+	if f.landing != nil {
+		f.landing.unshared = unshared
+		close(f.landing.done)
 	}
 }

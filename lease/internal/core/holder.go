@@ -109,6 +109,9 @@ func (h *Holder) enter(c *Call) error {
 		return err
 	}
 	return h.orLeave(func() error {
+		if h.mayPassStream(c) {
+			return turn.ErrDismissed
+		}
 		if h.tx == nil {
 			if err := h.bufferStream(c.Ctx); err != nil || h.stream == nil {
 				return err

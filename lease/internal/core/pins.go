@@ -48,6 +48,9 @@ func (p Pins) explain(cause string) string {
 // findPins decides why the connection is pinned, apart from the counted reasons. The caller has the turn.
 func (h *Holder) findPins() Pins {
 	pins := h.marks
+	if h.pooled() { // the next statement may get another of the pooler's connections anyway
+		pins &^= inDoubt
+	}
 	if h.inTx || h.tx != nil {
 		pins |= transaction
 	}

@@ -69,8 +69,8 @@ func (h *Holder) prepare(c *Call) (pool.Statement, error) {
 	if err := h.absorb(c, out); err != nil {
 		return s, err
 	}
-	if s.Class != 0 { // its answer will not be shared, so nobody need wait for it
-		c.StopLeading()
+	if s.Class != 0 {
+		c.land(true)
 	}
 	if c.Vet != nil {
 		if err := c.Vet(s); err != nil {

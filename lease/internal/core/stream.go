@@ -3,6 +3,7 @@ package core
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -21,6 +22,8 @@ const (
 
 // ErrRowsEnded is what rows give once their lease has ended.
 var ErrRowsEnded = fmt.Errorf("%w, and these rows were closed with it", dberrors.ErrLeaseEnded)
+
+var errNoNeed = errors.New("core: the stream's reader does not need the turn") // it never reaches a user
 
 // Stream is the part of a result that was not read ahead. It occupies the connection until its last row has been read,
 // by its reader or by someone who needs the connection.
@@ -41,6 +44,7 @@ type Stream struct {
 	mu       sync.Mutex       // guards the fields below
 	chunks   []*values.Result // read from the connection, and not yet by the reader
 	buffered int
+	wake     func() // ends the reader's wait for the turn; nil unless it has waited
 }
 
 func (h *Holder) startStream(c *Call, src pool.Rows) {
@@ -66,6 +70,9 @@ func (s *Stream) Follow(c *Call, fn func(effect Effect, whole *values.Result, er
 // short reports whether the stream is one only because reading further ahead could have taken long.
 func (s *Stream) short() bool { return s.size < values.ReadAhead }
 
+// slow reports whether the engine has been seen to take long over the rows, which it makes unasked.
+func (s *Stream) slow() bool { return s.short() && s.src.Pace() == pool.Unasked }
+
 func (s *Stream) add(r *values.Result) {
 	s.size += r.Size
 	if !s.short() || r.Partial {
@@ -81,12 +88,12 @@ func (s *Stream) add(r *values.Result) {
 
 // Next returns the next chunk, which may reuse the memory of the spent one. The last one is Done.
 func (s *Stream) Next(spent *values.Result) *values.Result {
-	if r := s.pop(); r != nil {
-		return r
-	}
-	if err := s.holder.take(s.ctx); err == errEnded {
+	switch err := s.takeUnless(s.ctx, func() bool { return len(s.chunks) > 0 }); {
+	case err == errNoNeed:
+		return s.pop()
+	case err == errEnded:
 		return cmp.Or(s.pop(), &values.Result{Done: true, Err: ErrRowsEnded})
-	} else if err != nil {
+	case err != nil:
 		return &values.Result{Done: true, Err: err}
 	}
 	defer s.holder.Leave()
@@ -103,6 +110,30 @@ func (s *Stream) Next(spent *values.Result) *values.Result {
 	})
 	s.finished.Store(spent.Done)
 	return spent
+}
+
+// takeUnless takes the turn for the reader, unless whoever has it does the reader's work first. That call may then go on for long. done is
+// called under the mutex.
+func (s *Stream) takeUnless(ctx context.Context, done func() bool) error {
+	for {
+		s.mu.Lock()
+		if done() {
+			s.mu.Unlock()
+			return errNoNeed
+		}
+		if s.holder.turn.Try() {
+			s.mu.Unlock()
+			return nil
+		}
+		waiting, wake := context.WithCancel(ctx)
+		s.wake = wake
+		s.mu.Unlock()
+		err := s.holder.take(waiting)
+		wake()
+		if err != context.Canceled || ctx.Err() != nil {
+			return err
+		}
+	}
 }
 
 func (s *Stream) pop() *values.Result {
@@ -126,6 +157,9 @@ func (s *Stream) advance(abort bool, read func(*values.Result)) {
 	s.chunks = append(s.chunks, r)
 	s.buffered = s.buffered + r.Size
 	s.finished.Store(r.Done)
+	if s.wake != nil {
+		s.wake()
+	}
 }
 
 // fill lets read fill a chunk, and ends the statement if that is the last. abort is for [pool.Rows.Close].
@@ -156,7 +190,7 @@ func (s *Stream) fill(r *values.Result, abort bool, read func(*values.Result)) {
 
 // Close abandons the rest of the stream. With patient, it waits a while to hear of a failure there.
 func (s *Stream) Close(patient bool) error {
-	if h := s.holder; !s.finished.Load() && h.take(context.Background()) == nil {
+	if h := s.holder; s.takeUnless(context.Background(), s.finished.Load) == nil {
 		defer h.Leave()
 		if h.stream == s {
 			deadline := h.now() + skipLimit

@@ -1,6 +1,8 @@
 package core
 
 import (
+	"context"
+
 	"github.com/dblease/dblease/pool"
 )
 
@@ -58,7 +60,14 @@ func (h *Holder) sendAgain(c *Call, out pool.Outcome) error {
 
 // hasUnwantedAnswer reports whether the connection is held up by a read whose caller has gone. The caller has the turn.
 func (h *Holder) hasUnwantedAnswer() bool {
-	return h.next != nil && h.stream == nil && (h.next.Withdrawn() || h.turn.Closed())
+	switch s := h.stream; {
+	case h.next == nil:
+		return false
+	case s == nil:
+		return h.next.Withdrawn() || h.turn.Closed()
+	default: // behind a slow stream, or a huge one, that read has not begun
+		return h.next.Withdrawn() && !h.turn.Closed() && !s.slow() && !s.full()
+	}
 }
 
 // skipAnswer stops that read, and ends the turn that it was given for this. It has a goroutine of its own, so that no caller who has
@@ -68,9 +77,14 @@ func (h *Holder) skipAnswer() {
 	defer h.Leave()
 	defer func() {
 		if recover() != nil { // in a notice handler of the user's, with no caller to pass it to
+			h.cutStream(errPanicked, true)
 			h.afterPanic(&c)
 		}
 	}()
+	if h.stream != nil { // its rows are in the way
+		h.stream.buffer(context.Background())
+		return
+	}
 	c.Start = h.now()
 	c.Yield = h.isYielding()
 	h.startWork(&c)

@@ -11,7 +11,7 @@ import (
 // along (together.go). And if that call is slow, the read moves to a free connection, which this file sees to.
 
 // mostWaiters is how many of the first waiters are considered for either.
-const mostWaiters = 256
+const mostWaiters = 128
 
 // noDetours are the pins under which a statement could mean something else on another connection.
 const noDetours = hasState | inDoubt | transaction
@@ -130,6 +130,14 @@ func (h *Holder) roomToMove() int {
 		return 0
 	}
 	return h.source.Slots.Free()
+}
+
+// mayPassStream reports whether a call had better move than wait for the rest of a slow stream. The caller has the turn.
+func (h *Holder) mayPassStream(c *Call) bool {
+	if h.stream == nil || !h.stream.slow() || h.role.fleeting() || !c.mayDetour() {
+		return false
+	}
+	return h.roomToMove() > 0 && h.source.info.MayBeRead(c.SQL)
 }
 
 // mayMove keeps a plain write in its place in the queue, and from a checkout that would only show it to be one.

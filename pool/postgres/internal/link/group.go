@@ -100,6 +100,9 @@ func (g *Group) unwatch() {
 // Left returns how many answers have yet to be opened.
 func (g *Group) Left() int { return len(g.preludes) }
 
+// Reading reports whether an answer has been opened, and not closed.
+func (g *Group) Reading() bool { return g.opened }
+
 // OpenAnswer reads the next answer up to its rows. The read is cancelled if ctx ends before CloseAnswer, which must follow.
 func (g *Group) OpenAnswer(ctx context.Context) (*pgconn.ResultReader, error) {
 	steps := g.preludes[0]

@@ -26,10 +26,10 @@ type Statement struct {
 	Found catalog.Finding
 	SQL   string
 
-	version *version     // of the schema by which it was judged
-	path    string       // the search path by which it was judged
-	private bool         // its names may mean temporary objects
-	slow    *atomic.Bool // as of its last run, on any connection; nil unless Judge has made it
+	version *version       // of the schema by which it was judged
+	path    string         // the search path by which it was judged
+	private bool           // its names may mean temporary objects
+	pace    *atomic.Uint32 // nil unless Judge has made it
 }
 
 type statementKey struct{ path, sql string }
@@ -57,13 +57,28 @@ func (s *Statement) Portable() bool {
 // OnStandby reports whether a standby would too.
 func (s *Statement) OnStandby() bool { return s.Portable() && !s.Found.Unlogged }
 
-// WasSlow reports what NoteSlow was last told.
-func (s *Statement) WasSlow() bool { return s.slow != nil && s.slow.Load() }
+// Pace says how a statement's last run went, on whichever connection that was.
+type Pace uint32
 
-// NoteSlow follows a run of the statement.
-func (s *Statement) NoteSlow(slow bool) {
-	if s.slow != nil && s.slow.Load() != slow {
-		s.slow.Store(slow)
+// The paces.
+const (
+	Fast Pace = iota
+	Slow
+	Stopped // it was slow, and had to be cancelled
+)
+
+// Pace returns what NotePace was last told.
+func (s *Statement) Pace() Pace {
+	if s.pace == nil {
+		return Fast
+	}
+	return Pace(s.pace.Load())
+}
+
+// NotePace follows a run of the statement.
+func (s *Statement) NotePace(p Pace) {
+	if s.pace != nil && s.Pace() != p {
+		s.pace.Store(uint32(p))
 	}
 }
 
@@ -128,7 +143,7 @@ func (v *View) judge(ctx context.Context, sql string, mayAsk bool) (*Statement, 
 	if len(sql) <= keptLength {
 		sql = strings.Clone(sql) // it may be a part of a huge string
 	}
-	s := &Statement{SQL: sql, version: current, Verdict: classify.Text(sqltext.Postgres, sql), slow: new(atomic.Bool)}
+	s := &Statement{SQL: sql, version: current, Verdict: classify.Text(sqltext.Postgres, sql), pace: new(atomic.Uint32)}
 	shareable, err := v.complete(ctx, s, mayAsk)
 	if err != nil {
 		return nil, err
