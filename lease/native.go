@@ -20,6 +20,12 @@ type heldTx struct {
 
 func (t *heldTx) End(ctx context.Context, commit bool) error { return t.db.end(ctx, t.target, commit) }
 
+func (t *heldTx) RunHooks() { t.tx.RunHooks() }
+
+func (t *heldTx) CountAsCommitted() { t.tx.CountAsCommitted() }
+
+func (t *heldTx) Join(ctx context.Context) context.Context { return t.db.inside(ctx, t.target) }
+
 func (b bridged) newCall(ctx context.Context, tx bridge.Tx, op core.Op, query string) *call {
 	if held, ok := tx.(*heldTx); ok {
 		return b.DB.newCall(ctx, held.target, op, query)

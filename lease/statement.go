@@ -121,6 +121,9 @@ func (c *call) open() (err error) {
 	if err == nil {
 		c.Settings, err = c.db.settingsOf(c.Ctx)
 	}
+	if err != nil && c.Tx != nil && c.TakesTxTenant() {
+		return nil
+	}
 	return err
 }
 

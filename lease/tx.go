@@ -5,6 +5,7 @@ import (
 	"context"
 	"database/sql"
 
+	"github.com/dblease/dblease/lease/internal/bridge"
 	"github.com/dblease/dblease/lease/internal/core"
 )
 
@@ -35,14 +36,19 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 			_ = db.end(ctx, tx, false) // the failure or panic that led here matters more
 		}
 	}()
-	s := within(ctx)
-	s.db = db
-	s.lease = r.home
-	s.tx = tx.tx
-	if err := fn(&s); err != nil {
+	if err := fn(db.inside(ctx, target{home: r.home, tx: tx.tx})); err != nil {
 		return err
 	}
 	return db.end(ctx, tx, true)
+}
+
+// inside returns a context whose calls run in the transaction that r leads into.
+func (db *DB) inside(ctx context.Context, r target) context.Context {
+	s := within(ctx)
+	s.db = db
+	s.lease = r.home
+	s.tx = r.tx
+	return &s
 }
 
 // begin runs and recycles the call that starts a transaction, and returns the target for its calls.
@@ -68,17 +74,27 @@ func (db *DB) end(ctx context.Context, r target, commit bool) error {
 // AfterCommit runs fn once the outermost InTx around ctx has committed, and never if that or the savepoint of ctx rolls
 // back. Outside InTx it runs fn now. By then the transaction's context is finished, so fn must use another.
 func (db *DB) AfterCommit(ctx context.Context, fn func()) {
-	if tx := db.targetOf(ctx).tx; tx != nil {
-		tx.After(true, fn)
-	} else {
-		fn()
-	}
+	db.after(ctx, true, fn)
 }
 
 // AfterRollback runs fn in exactly the cases where [DB.AfterCommit] would not. Those include a commit that ends in
 // ErrOutcomeUnknown.
 func (db *DB) AfterRollback(ctx context.Context, fn func()) {
-	if tx := db.targetOf(ctx).tx; tx != nil {
-		tx.After(false, fn)
+	db.after(ctx, false, fn)
+}
+
+func (db *DB) after(ctx context.Context, commit bool, fn func()) {
+	tx := db.targetOf(ctx).tx
+	switch {
+	case ctx.Err() == bridge.ErrForeignTx: // nobody can tell whether that one commits
+		if commit {
+			db.Logger().Error("dblease: an AfterCommit function will not run", "error", ctx.Err())
+		} else {
+			fn()
+		}
+	case tx != nil:
+		tx.After(commit, fn)
+	case commit:
+		fn()
 	}
 }

@@ -21,7 +21,7 @@ type jobsCommand struct {
 	Counts  jobsCounts  `cmd:"" default:"1" help:"Count the jobs by kind and state. This is the default."`
 	Failed  jobsFailed  `cmd:"" help:"List the jobs that have failed for good."`
 	Retry   jobsRetry   `cmd:"" help:"Give failed jobs all their attempts again."`
-	Discard jobsDiscard `cmd:"" help:"Delete failed jobs."`
+	Discard jobsDiscard `cmd:"" help:"Delete jobs that wait or have failed."`
 	Upgrade jobsUpgrade `cmd:"" help:"Create the job tables, or bring them to this release's format."`
 }
 
@@ -57,7 +57,7 @@ func (c *jobsCommand) with(ctx context.Context, upgrade bool, fn func(jobs.Queue
 		return err
 	}
 	defer func() { err = errors.Join(err, db.Close()) }()
-	if err := db.GetContext(lease.Primary(ctx), new(int), "SELECT revision FROM dblease_jobs_format"); err != nil && !upgrade {
+	if err := db.GetContext(lease.Primary(ctx), new(int), "SELECT version FROM dblease_jobs_format WHERE version >= 3"); err != nil && !upgrade {
 		return fmt.Errorf("cannot read job tables of this release's format; `dblease jobs upgrade` creates or upgrades them: %w", err)
 	}
 	q, err := jobs.NewDatabaseQueue(ctx, db)

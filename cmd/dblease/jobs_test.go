@@ -23,9 +23,9 @@ func TestJobs(t *testing.T) {
 		require.NotContains(t, jobs(0, "failed"), "secret")
 		require.Regexp(t, `(?s)secret.*bad secret.*--after 1`, jobs(0, "failed", "--args", "--limit=1"))
 		jobs(0, "retry", "1")
-		discard := start(t, "DATABASE_URL="+url, "jobs", "discard", "3", "2", "4")
-		require.Equal(t, "Job 2 is discarded.\n", discard.wait(t, 1), "a wrong ID does not stop the others")
-		require.Regexp(t, `no such failed job \(job 3\).*\(job 4\)`, discard.errors.String())
+		discard := start(t, "DATABASE_URL="+url, "jobs", "discard", "5", "2", "3", "4")
+		require.Equal(t, "Job 2 is discarded.\nJob 3 is discarded.\n", discard.wait(t, 1), "a wrong ID does not stop the others")
+		require.Regexp(t, `no such job.*\(job 5\).*\(job 4\)`, discard.errors.String())
 		require.Regexp(t, `"a" +1 +0 +0 +0`, jobs(0, "--url", url))
 	})
 }

@@ -3,6 +3,7 @@
 package native
 
 import (
+	"context"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -26,11 +27,28 @@ type Request struct {
 // OfBackend implements [pool.Opaque].
 func (*Request) OfBackend() {}
 
-// Config is a pool's configuration, which nobody may change.
-type Config struct{ cc func() *pgx.ConnConfig }
+// Config is a pool's configuration, which nobody may change, and its way to listen.
+type Config struct {
+	cc     func() *pgx.ConnConfig
+	listen Listener
+}
+
+// Listener subscribes to a channel.
+type Listener func(ctx context.Context, channel string) (<-chan Notification, error)
+
+// Notification is one that the server has sent, or the news that some may have been lost.
+type Notification struct {
+	Payload string
+	Missed  bool // notifications may have been lost before this one, which has no payload
+}
 
 // NewConfig hides cc, and so its password, from anything that prints or encodes a pool's Info.
-func NewConfig(cc *pgx.ConnConfig) *Config { return &Config{cc.Copy} }
+func NewConfig(cc *pgx.ConnConfig, listen Listener) *Config { return &Config{cc.Copy, listen} }
+
+// Listen calls the pool's Listener.
+func (c *Config) Listen(ctx context.Context, channel string) (<-chan Notification, error) {
+	return c.listen(ctx, channel)
+}
 
 // Copy returns a copy of the configuration.
 func (c *Config) Copy() *pgx.ConnConfig { return c.cc() }

@@ -137,7 +137,7 @@ func (g *generator) steps(n, depth int) (steps []step) {
 func (g *generator) step(depth int) (s step) {
 	switch n := g.below(100); {
 	case n < 14 && depth < 2:
-		s = step{Do: pick(g, "InTx", "InTx", "Tx", "pgx.Tx"), Steps: g.steps(g.below(5), depth+1)}
+		s = step{Do: pick(g, "InTx", "InTx", "Tx", "pgx.Tx", "WithTx"), Steps: g.steps(g.below(5), depth+1)}
 		s.Mishap = g.rarely(3, "rollback", "rollback", "panic", "hook panics")
 		if depth == 0 {
 			s.Option = g.rarely(5, "read only", "serializable")

@@ -21,7 +21,7 @@ type program struct {
 
 // step is a call, or a block of steps.
 type step struct {
-	// A block is a "request", a "Run", a "Conn", an "InTx", a "Tx" or a "pgx.Tx", or reads that run "together".
+	// A block is a "request", a "Run", a "Conn", an "InTx", a "Tx", a "pgx.Tx" or a "WithTx", or reads that run "together".
 	// The other steps are a way in from ways_test.go, a "Yield", a "kill" of the connections, or a "migration" from outside.
 	Do     string
 	SQL    []statement `json:",omitzero"`

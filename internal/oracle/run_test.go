@@ -113,7 +113,7 @@ func (r *run) playStep(at scene, s step) {
 	switch s.Do {
 	case "request", "Run", "Conn":
 		r.playLease(at, s)
-	case "InTx", "Tx", "pgx.Tx":
+	case "InTx", "Tx", "pgx.Tx", "WithTx":
 		r.playTx(at, s)
 	case "together":
 		r.playTogether(at, s)
@@ -341,7 +341,7 @@ func (r *run) transact(at scene, s step, body func(context.Context, target) erro
 		opts.Isolation = sql.LevelSerializable
 	}
 	switch inOwnContext := at.target.raw != nil; {
-	case at.target.pgx != nil && (s.Do == "pgx.Tx" || !inOwnContext):
+	case at.target.pgx != nil && (s.Do == "pgx.Tx" || s.Do == "WithTx" || !inOwnContext):
 		return r.transactInPgx(at, s, body)
 	case s.Do == "InTx" && inOwnContext:
 		return r.db.InTx(at.ctx, opts, func(ctx context.Context) error {
@@ -371,7 +371,12 @@ func (r *run) transact(at scene, s step, body func(context.Context, target) erro
 var errCannotNest = errors.New("a sql.Tx has no savepoints")
 
 func (r *run) transactInPgx(at scene, s step, body func(context.Context, target) error) error {
-	run := func(tx pgx.Tx) error { return body(at.ctx, target{pgx: tx}) }
+	run := func(tx pgx.Tx) error {
+		if s.Do == "WithTx" && at.target.raw != nil {
+			return body(leasepgx.WithTx(at.ctx, tx), at.target)
+		}
+		return body(at.ctx, target{pgx: tx})
+	}
 	if db, ok := at.target.pgx.(*leasepgx.DB); ok {
 		return pgx.BeginTxFunc(at.ctx, db, pgxTxOptions(s.Option), run)
 	}

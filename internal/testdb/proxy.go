@@ -17,6 +17,7 @@ type Proxy struct {
 	URL   string // the server's, by way of the proxy
 	trips atomic.Int64
 	sent  Log
+	era   atomic.Int64 // connections from an earlier one are silent
 }
 
 // NewProxy starts a proxy that delays each answer. Close it after its clients.
@@ -60,16 +61,18 @@ func (p *Proxy) serve(client net.Conn, address string, delay time.Duration) {
 		return
 	}
 	var asked atomic.Bool // the client has spoken since the server last did
+	era := p.era.Load()
+	passes := func() bool { return p.era.Load() == era }
 	var answers sync.WaitGroup
 	answers.Go(func() {
 		defer client.Close()
-		relay(client, server, func([]byte) {
+		relay(client, server, passes, func([]byte) {
 			if asked.Swap(false) {
 				time.Sleep(delay)
 			}
 		})
 	})
-	relay(server, client, func(data []byte) {
+	relay(server, client, passes, func(data []byte) {
 		if !asked.Swap(true) && (delay > 0 || !aside.Match(data)) {
 			p.trips.Add(1)
 		}
@@ -81,15 +84,21 @@ func (p *Proxy) serve(client net.Conn, address string, delay time.Duration) {
 	answers.Wait()
 }
 
-func relay(to, from net.Conn, before func([]byte)) {
+func relay(to, from net.Conn, passes func() bool, before func([]byte)) {
 	buffer := make([]byte, 64<<10)
 	for n, err := from.Read(buffer); err == nil; n, err = from.Read(buffer) {
+		if !passes() {
+			continue
+		}
 		before(buffer[:n])
 		if _, err := to.Write(buffer[:n]); err != nil {
 			return
 		}
 	}
 }
+
+// Silence drops all further traffic of the connections that are open. New ones work.
+func (p *Proxy) Silence() { p.era.Add(1) }
 
 // Trips returns the round trips that fn makes.
 func (p *Proxy) Trips(fn func()) int {

@@ -2,9 +2,12 @@ package jobs
 
 import (
 	"context"
+	"log/slog"
 	"maps"
 	"slices"
 	"time"
+
+	dberrors "github.com/dblease/dblease/errors"
 )
 
 const (
@@ -14,7 +17,7 @@ const (
 	queueWait = 30 * time.Second
 )
 
-// dispatcher is the state of one call of Run, and belongs to its goroutine. It alone talks to the queue,
+// dispatcher is the state of one call of Run or Drain, and belongs to its goroutine. It alone talks to the queue,
 // so that outcomes, renewals and claims go in batches and the bookkeeping never needs more than one connection.
 type dispatcher struct {
 	*Runner
@@ -26,25 +29,37 @@ type dispatcher struct {
 	active  int                // jobs that are running, those with lost claims too
 	busy    map[string]int     // the same by kind
 	ended   chan *attempt      // has room for all of them
-	renewAt time.Time
-	eager   bool // a job is probably due, so a claim need not look first
-	failing bool // the last pass failed
+	changed <-chan struct{}    // from the queue's signal
+
+	renewAt    time.Time
+	thoroughAt time.Time
+	eager      bool             // a job is probably due, so a claim need not look first
+	idle       bool             // the last pass found no job due, and none was running
+	failure    error            // of the last pass
+	onFailure  func(Job, error) // hears of each attempt that fails
 }
 
 // serve runs jobs until ctx ends.
 func (d *dispatcher) serve(ctx context.Context) {
-	changed := d.queue.changes().wait()
+	for _, s := range d.registered().schedules {
+		s.due = time.Time{}
+		s.coming = time.Time{}
+	}
 	for ctx.Err() == nil {
-		wait := d.pass(d.patient, ctx)
-		select {
-		case <-changed:
-			changed = d.queue.changes().wait()
-			d.eager = true
-		case a := <-d.ended:
-			d.collect(a)
-		case <-time.After(wait):
-		case <-ctx.Done():
-		}
+		d.await(ctx, d.pass(d.patient, ctx, d.registered().schedules))
+	}
+}
+
+// await waits until there may be something for a pass to do.
+func (d *dispatcher) await(ctx context.Context, limit time.Duration) {
+	select {
+	case <-d.changed:
+		d.changed = d.queue.changes().wait()
+		d.eager = true
+	case a := <-d.ended:
+		d.collect(a)
+	case <-time.After(limit):
+	case <-ctx.Done():
 	}
 }
 
@@ -55,6 +70,9 @@ func (d *dispatcher) collect(a *attempt) {
 		d.busy[a.Kind]--
 		a.verdict = d.judge(a)
 		a.collected = true
+		if a.verdict != nil && a.verdict.ran {
+			d.onFailure(a.Job, a.err)
+		}
 		select {
 		case a = <-d.ended:
 		default:
@@ -65,7 +83,7 @@ func (d *dispatcher) collect(a *attempt) {
 
 // pass does what is due on the queue, and returns how long until more is. It starts nothing once serving has ended.
 // The end of serving cuts no statement short, which would leave its outcome unknown.
-func (d *dispatcher) pass(ctx, serving context.Context) time.Duration {
+func (d *dispatcher) pass(ctx, serving context.Context, schedules []*schedule) time.Duration {
 	ctx, cancel := context.WithTimeout(ctx, queueWait)
 	defer cancel()
 	wait := d.cfg.PollInterval
@@ -77,7 +95,7 @@ func (d *dispatcher) pass(ctx, serving context.Context) time.Duration {
 		err = d.renew(ctx)
 	}
 	if err == nil && serving.Err() == nil {
-		wait, err = d.start(ctx, serving)
+		wait, err = d.start(ctx, serving, schedules)
 	}
 	if err == nil {
 		err = d.finish(ctx)
@@ -86,14 +104,23 @@ func (d *dispatcher) pass(ctx, serving context.Context) time.Duration {
 	}
 	if err != nil {
 		wait = min(d.cfg.PollInterval, d.cfg.ClaimTimeout/3, time.Second)
-		if !d.failing {
-			d.db.Logger().Warn("dblease: the job runner cannot use its queue, and will keep trying", loggable(err))
+		if d.failure == nil {
+			d.warn(err)
 		}
 	} else if len(d.held) > 0 {
 		wait = min(wait, time.Until(d.renewAt))
 	}
-	d.failing = err != nil
+	d.failure = err
 	return wait
+}
+
+// warn logs an error of the queue.
+func (d *dispatcher) warn(err error) {
+	cause := loggable(err)
+	if dberrors.Code(err) == notAllowed { // its text names the grant, and quotes no data
+		cause = slog.Any("error", err)
+	}
+	d.db.Logger().Warn("dblease: the job runner cannot use its queue, and will keep trying", cause)
 }
 
 // release tells the queue of the jobs that have returned without success. Like finish, it is safe to repeat.
@@ -160,10 +187,9 @@ func (d *dispatcher) renew(ctx context.Context) error {
 }
 
 // start adds the recurring jobs that are due, and starts as many jobs as there are free workers.
-func (d *dispatcher) start(ctx, serving context.Context) (time.Duration, error) {
-	setUp := d.registered()
+func (d *dispatcher) start(ctx, serving context.Context, schedules []*schedule) (time.Duration, error) {
 	wait := d.cfg.PollInterval
-	for _, s := range setUp.schedules {
+	for _, s := range schedules {
 		if time.Until(s.due) <= 0 {
 			next, err := d.queue.beat(ctx, d.db, s)
 			if err != nil {
@@ -174,19 +200,23 @@ func (d *dispatcher) start(ctx, serving context.Context) (time.Duration, error) 
 		wait = min(wait, time.Until(s.due))
 	}
 	free := d.cfg.Concurrency - d.active
-	w := wanted{room: map[string]int{}, carried: setUp.restore != nil}
-	for kind, h := range setUp.handlers {
-		if room := min(free, h.limit-d.busy[kind]); room > 0 {
-			w.room[kind] = room
-		}
+	if free == 0 {
+		return wait, nil
 	}
+	w := d.wants()
 	if len(w.room) == 0 {
+		d.idle = d.active == 0
 		return wait, nil
 	}
 	if !d.eager {
 		if next, err := d.queue.next(ctx, w); err != nil || next > 0 {
+			d.idle = d.active == 0
 			return min(wait, next), err
 		}
+	}
+	if time.Until(d.thoroughAt) <= 0 {
+		w.thorough = true
+		d.thoroughAt = time.Now().Add(keyPatience)
 	}
 	done := d.succeeded()
 	jobs, err := d.queue.claim(ctx, d.me, w, free, done...)
@@ -201,4 +231,16 @@ func (d *dispatcher) start(ctx, serving context.Context) (time.Duration, error) 
 		return min(wait, contended), err
 	}
 	return 0, nil
+}
+
+// wants says which jobs the kinds' limits leave room for.
+func (d *dispatcher) wants() wanted {
+	setUp := d.registered()
+	w := wanted{room: make(map[string]int, len(setUp.handlers)), carried: setUp.restore != nil}
+	for kind, h := range setUp.handlers {
+		if room := h.limit - d.busy[kind]; room > 0 {
+			w.room[kind] = room
+		}
+	}
+	return w
 }

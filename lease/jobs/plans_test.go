@@ -5,6 +5,7 @@ package jobs
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -19,7 +20,13 @@ import (
 func TestAJobCostsTheSameWhateverTheBacklogAndTheStatistics(t *testing.T) {
 	const backlog = 25_000
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
-		for _, analyzed := range []string{"never", "with one job", "with five jobs", "when large"} {
+		for i, analyzed := range slices.Repeat([]string{"never", "with one job", "with five jobs", "when large"}, 2) {
+			w, limitedPriority, front := wanted{room: map[string]int{"a": 1}}, 3, 0
+			if i >= 4 { // so many kinds that a claim looks at the queue's front
+				w.room = map[string]int{"a": 1, "b": 1, "c": 1}
+				limitedPriority = -1
+				front = 30 // it reads ten jobs of each priority
+			}
 			t.Run("analyzed "+analyzed, func(t *testing.T) {
 				f := open(t, pool.Config{URL: b.URL(t), Size: 1})
 				r := f.runner(Config{})
@@ -29,19 +36,19 @@ func TestAJobCostsTheSameWhateverTheBacklogAndTheStatistics(t *testing.T) {
 					f.MustExec("ANALYZE dblease_jobs")
 				}
 				for range 10 { // the engine settles on its plans
-					pagesForOneJob(f, kind)
+					pagesForOneJob(f, kind, w)
 				}
 				before := f.LeaseStats().Statements
 				require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, backlog)))
 				require.NoError(t, kind.EnqueueMany(t.Context(), make([]string, backlog), Priority(2), After(time.Hour)))
-				require.NoError(t, limited.EnqueueMany(t.Context(), make([]string, backlog), Priority(3)))
+				require.NoError(t, limited.EnqueueMany(t.Context(), make([]string, backlog), Priority(limitedPriority)))
 				require.Equal(t, before+3, f.LeaseStats().Statements)
 				if analyzed == "when large" {
 					f.MustExec("ANALYZE dblease_jobs")
 				}
-				plain, rest := pagesForOneJob(f, kind)
-				require.True(t, plain > 0 && plain < 80, plain)
-				require.True(t, rest > 0 && rest < 120, rest)
+				plain, rest := pagesForOneJob(f, kind, w)
+				require.True(t, plain > 0 && plain < 80+front, plain)
+				require.True(t, rest > 0 && rest < 120+front, rest)
 			})
 		}
 	})
@@ -49,9 +56,9 @@ func TestAJobCostsTheSameWhateverTheBacklogAndTheStatistics(t *testing.T) {
 
 // pagesForOneJob returns how many pages the engine touches to find, claim and finish a job, and how many to put it back,
 // claim it again and renew it in between.
-func pagesForOneJob(f *fixture, kind *Kind[string]) (plain, rest int) {
+func pagesForOneJob(f *fixture, kind *Kind[string], w wanted) (plain, rest int) {
 	t, q := f.t, f.queue.(*databaseQueue)
-	me, w := claimant{"me", time.Hour}, wanted{room: map[string]int{"a": 1}}
+	me := claimant{"me", time.Hour}
 	require.NoError(t, kind.Enqueue(t.Context(), "", Priority(1)))
 	require.NoError(t, f.InTx(&core.Own{Context: t.Context(), Settings: q.planner}, nil, func(ctx context.Context) error {
 		claim := func() int64 {

@@ -22,10 +22,10 @@ type processQueue struct {
 	mu       sync.Mutex // guards the fields below, and the entries
 	lastID   int64
 	lastTurn int64
-	pending  []*entry       // by rising ID, which is the order of arrival
-	promised int            // places kept for jobs whose transactions are still open
-	open     map[string]int // the unique keys of those transactions; a job that holds one does not start
-	full     bool           // a job has been dropped, and the queue has not been down to half since
+	pending  []*entry          // by rising ID
+	promised int               // places kept for jobs whose transactions are still open
+	keys     map[string]*entry // the jobs that hold their unique keys, those of open transactions too
+	full     bool              // a job has been dropped, and the queue has not been down to half since
 	running  map[int64]*entry
 	failed   []*entry // by rising ID
 }
@@ -34,14 +34,15 @@ type entry struct {
 	claimed
 	due      time.Time
 	priority int
-	turn     int64  // its place among jobs of its priority
-	key      string // until it first starts
+	turn     int64  // its place among jobs of its priority; 0 until it is committed
+	key      string // its unique key with its carried data, or ""
+	open     int    // the open transactions that have enqueued it or a duplicate; it does not start while there are any
 }
 
 // NewProcessQueue returns a queue in memory, whose jobs are lost when the process ends. It holds 1,000 pending jobs,
 // and keeps the newest 1,000 that have failed.
 func NewProcessQueue() Queue {
-	return &processQueue{running: map[int64]*entry{}, open: map[string]int{}}
+	return &processQueue{running: map[int64]*entry{}, keys: map[string]*entry{}}
 }
 
 func (q *processQueue) changes() *signal { return &q.changed }
@@ -54,65 +55,90 @@ func (q *processQueue) add(ctx context.Context, db *lease.DB, b batch) error {
 	if b.at.After(due) {
 		due = b.at
 	}
-	places, kept, first := q.promise(b)
-	if !kept {
+	entries, first := q.promise(b)
+	if entries == nil {
 		if first {
 			db.Logger().Warn("dblease: the process queue is full, and new jobs are being dropped", "job", b.kind)
 		}
 		return ErrQueueFull
 	}
-	end := func(commit bool) {
-		defer q.changed.fire()
-		q.mu.Lock()
-		defer q.mu.Unlock()
-		q.promised -= places
-		q.open[b.key]--
-		if q.open[b.key] <= 0 {
-			delete(q.open, b.key)
-		}
-		if !commit || q.holdsLocked(b.key) {
-			return
-		}
-		for _, args := range b.args {
-			q.lastID++
-			q.lastTurn++
-			job := Job{ID: q.lastID, Kind: b.kind, Args: args, MaxAttempts: b.attempts}
-			q.pending = append(q.pending, &entry{claimed{job, b.carried}, due, b.priority, q.lastTurn, b.key})
-		}
-	}
 	var rolledBack atomic.Bool
-	db.AfterRollback(ctx, func() { rolledBack.Store(true); end(false) })
-	db.AfterCommit(ctx, func() { end(true) })
+	db.AfterRollback(ctx, func() {
+		rolledBack.Store(true)
+		q.settle(entries, b, due, false)
+	})
+	db.AfterCommit(ctx, func() { q.settle(entries, b, due, true) })
 	if rolledBack.Load() {
-		return sql.ErrTxDone
+		return cmp.Or(ctx.Err(), sql.ErrTxDone)
+	}
+	if b.id != nil {
+		*b.id = entries[0].ID
 	}
 	return nil
 }
 
-func (q *processQueue) holdsLocked(key string) bool {
-	return key != "" && slices.ContainsFunc(q.pending, func(e *entry) bool { return e.key == key })
-}
-
-// promise keeps the places that a batch needs if there are enough, and otherwise reports whether this refusal is the first of its
-// episode.
-func (q *processQueue) promise(b batch) (places int, kept, first bool) {
+// promise returns an entry for each job of the batch, which for a duplicate is the one that holds its key. If there are too few places it
+// returns none, and reports whether this refusal is the first of its episode.
+func (q *processQueue) promise(b batch) (entries []*entry, first bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if !q.holdsLocked(b.key) {
-		places = len(b.args)
+	key := ""
+	if b.key != "" {
+		key = b.key + b.carried
+	}
+	if e := q.keys[key]; e != nil {
+		e.open++
+		return []*entry{e}, false
 	}
 	taken := len(q.pending) + q.promised
-	if places > 0 && taken+places > processLimit {
+	if taken+len(b.args) > processLimit {
 		first = !q.full
 		q.full = true
-		return 0, false, first
+		return nil, first
 	}
 	q.full = q.full && taken > processLimit/2
-	q.promised += places
-	if b.key != "" {
-		q.open[b.key]++
+	q.promised += len(b.args)
+	for range b.args {
+		q.lastID++
+		entries = append(entries, &entry{claimed: claimed{Job: Job{ID: q.lastID}}, key: key, open: 1})
 	}
-	return places, true, false
+	if key != "" {
+		q.keys[key] = entries[0]
+	}
+	return entries, false
+}
+
+// settle ends a promise. Of the transactions that share an entry, the first to commit gives it its arguments and options.
+func (q *processQueue) settle(entries []*entry, b batch, due time.Time, commit bool) {
+	defer q.changed.fire()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for i, e := range entries {
+		e.open--
+		switch {
+		case e.turn != 0:
+		case commit:
+			e.Kind = b.kind
+			e.Args = b.args[i]
+			e.MaxAttempts = b.attempts
+			e.Carried = b.carried
+			e.Trace = b.trace
+			e.due = due
+			e.priority = b.priority
+			q.lastTurn++
+			e.turn = q.lastTurn
+			q.promised--
+			q.pending = insert(q.pending, e)
+		case e.open == 0:
+			q.promised--
+			q.dropKeyLocked(e)
+		}
+	}
+}
+
+func (q *processQueue) dropKeyLocked(e *entry) {
+	delete(q.keys, e.key)
+	e.key = ""
 }
 
 func (q *processQueue) beat(ctx context.Context, db *lease.DB, s *schedule) (time.Duration, error) {
@@ -131,8 +157,15 @@ func (q *processQueue) beat(ctx context.Context, db *lease.DB, s *schedule) (tim
 	return wait, nil
 }
 
-func (q *processQueue) offersLocked(e *entry, w wanted) bool {
-	return w.room[e.Kind] > 0 && (w.carried || e.Carried == "") && q.open[e.key] == 0
+// readyAt returns when a runner can next do something for the job: start it, or take its key. The queue's lock must be held.
+func (e *entry) readyAt(w wanted) (at time.Time, ever bool) {
+	if w.room[e.Kind] == 0 || e.Carried != "" && !w.carried {
+		return at, false
+	}
+	if e.open > 0 {
+		return e.due.Add(keyPatience), e.key != ""
+	}
+	return e.due, true
 }
 
 func (q *processQueue) next(_ context.Context, w wanted) (time.Duration, error) {
@@ -140,8 +173,8 @@ func (q *processQueue) next(_ context.Context, w wanted) (time.Duration, error) 
 	defer q.mu.Unlock()
 	now, next := time.Now(), never
 	for _, e := range q.pending {
-		if q.offersLocked(e, w) {
-			next = min(next, e.due.Sub(now))
+		if at, ever := e.readyAt(w); ever {
+			next = min(next, at.Sub(now))
 		}
 	}
 	return next, nil
@@ -152,13 +185,19 @@ func (q *processQueue) claim(ctx context.Context, by claimant, w wanted, n int, 
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	now, taken := time.Now(), map[string]int{}
-	due := slices.DeleteFunc(slices.Clone(q.pending), func(e *entry) bool { return e.due.After(now) || !q.offersLocked(e, w) })
-	slices.SortFunc(due, func(a, b *entry) int { return cmp.Or(cmp.Compare(b.priority, a.priority), cmp.Compare(a.turn, b.turn)) })
-	for _, e := range due {
-		if len(jobs) < n && taken[e.Kind] < w.room[e.Kind] {
+	ready := slices.DeleteFunc(slices.Clone(q.pending), func(e *entry) bool {
+		at, ever := e.readyAt(w)
+		return !ever || at.After(now)
+	})
+	slices.SortFunc(ready, func(a, b *entry) int { return cmp.Or(cmp.Compare(b.priority, a.priority), cmp.Compare(a.turn, b.turn)) })
+	for _, e := range ready {
+		if len(jobs) == n || taken[e.Kind] == w.room[e.Kind] {
+			continue
+		}
+		q.dropKeyLocked(e)
+		if e.open == 0 {
 			taken[e.Kind]++
-			e.Attempts = e.Attempts + 1
-			e.key = ""
+			e.Attempts++
 			q.running[e.ID] = e
 			jobs = append(jobs, e.claimed)
 		}
@@ -224,7 +263,7 @@ func (q *processQueue) Counts(context.Context) (counts []Count, _ error) {
 		if c, waited := of(e), time.Since(e.due); waited < 0 {
 			c.Delayed++
 		} else {
-			c.Due = c.Due + 1
+			c.Due++
 			c.OldestDue = max(c.OldestDue, waited)
 		}
 	}
@@ -267,6 +306,14 @@ func (q *processQueue) Retry(_ context.Context, id int64) error {
 func (q *processQueue) Discard(_ context.Context, id int64) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if q.running[id] != nil {
+		return ErrRunning
+	}
+	if i, waits := find(q.pending, id); waits {
+		q.dropKeyLocked(q.pending[i])
+		q.pending = slices.Delete(q.pending, i, i+1)
+		return nil
+	}
 	_, err := q.takeFailedLocked(id)
 	return err
 }

@@ -16,8 +16,10 @@ import (
 var (
 	// ErrQueueFull means that a process queue has dropped the new job.
 	ErrQueueFull = errors.New("dblease: the job queue is full")
-	// ErrNotFound means that no failed job has the given ID.
-	ErrNotFound = errors.New("dblease: there is no such failed job")
+	// ErrNotFound means that no job has the given ID. From Retry, it means that no failed job has.
+	ErrNotFound = errors.New("dblease: there is no such job to retry or discard")
+	// ErrRunning means that a job cannot be discarded, because a worker has it.
+	ErrRunning = errors.New("dblease: the job is running")
 )
 
 // never is how long it is until a job is due, when there is none.
@@ -29,7 +31,7 @@ type Queue interface {
 	Failed(ctx context.Context, afterID int64, limit int) ([]Job, error)
 	// Retry gives a failed job all its attempts again.
 	Retry(ctx context.Context, id int64) error
-	// Discard deletes a failed job.
+	// Discard deletes a job that waits or has failed. It returns [ErrRunning] for one that is running.
 	Discard(ctx context.Context, id int64) error
 	// Counts describes each kind that has jobs, in the order of their names. It reads the whole queue.
 	Counts(ctx context.Context) ([]Count, error)
@@ -85,6 +87,8 @@ type batch struct {
 	at       time.Time
 	key      string // see uniqueKey; "" if it is not unique
 	carried  string
+	trace    string
+	id       *int64 // where the ID of the one job goes, if it is wanted
 	tx       sqlx.ExecerContext
 }
 
@@ -92,12 +96,17 @@ type batch struct {
 type claimed struct {
 	Job
 	Carried string `db:"carried"`
+	Trace   string `db:"trace"`
 }
 
 // wanted says which jobs a runner can take now.
 type wanted struct {
 	room    map[string]int // how many of each kind; above 0
 	carried bool           // also those with carried data
+
+	// thorough is set about once in keyPatience. A quicker search may pass over a job whose duplicates keep it locked without taking
+	// its key.
+	thorough bool
 }
 
 // claimant is one call of Runner.Run.

@@ -31,12 +31,14 @@ type Runner struct {
 	registry
 }
 
-// registry is what has been set up. A copy stays valid, since the map is replaced and the slice is only appended to.
+// registry is what has been set up. A copy stays valid, since the map is replaced and the slices are only appended to.
 type registry struct {
 	handlers  map[string]handler
 	schedules []*schedule
 	save      func(context.Context) string
 	restore   func(context.Context, string) context.Context
+	saveTrace func(context.Context) string
+	arounds   []func(context.Context, Job, func(context.Context) error) error
 	err       error // the first mistake in the set-up
 }
 
@@ -92,11 +94,42 @@ func (r *Runner) Carry(save func(context.Context) string, restore func(context.C
 	})
 }
 
+// Around wraps each attempt in fn, which calls run to run the job. The first one that is added is the outermost. What fn returns
+// decides the attempt. Its context has the job's lease, timeout and carried data already. If the job panics, run returns an error.
+func (r *Runner) Around(fn func(ctx context.Context, job Job, run func(context.Context) error) error) {
+	_ = r.change(func() error { // Run reports it
+		if fn == nil {
+			return errors.New("dblease: Around needs a function")
+		}
+		r.arounds = append(r.arounds, fn)
+		return nil
+	})
+}
+
+// SaveTrace stores what save returns with each job that r enqueues, for [SavedTrace]. Unlike what [Runner.Carry] saves, that is no part
+// of a unique key, and any runner may take the job. The package jobsotel uses it to link an attempt to the span that enqueued it.
+func (r *Runner) SaveTrace(save func(context.Context) string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.saveTrace = save
+}
+
 // Run runs jobs until ctx ends. Then it claims no more, gives running jobs the grace period, cancels those that are
 // left and puts them back, and returns nil. It outlasts a database outage, and fails only for a mistake in the set-up.
 //
 // A job's context has the values of ctx, a lease named after the job, and no cache.
 func (r *Runner) Run(ctx context.Context) error {
+	if err := r.dispatch(ctx, func(d *dispatcher) { d.serve(ctx) }); err != nil {
+		return err
+	}
+	if left := r.queue.stranded(); left > 0 {
+		r.db.Logger().Warn("dblease: the job runner has stopped with jobs left in memory", "left", left)
+	}
+	return nil
+}
+
+// dispatch calls serve with a new dispatcher, and then sees the running jobs out.
+func (r *Runner) dispatch(ctx context.Context, serve func(*dispatcher)) error {
 	if !r.running.CompareAndSwap(false, true) {
 		return errors.New("dblease: this job runner is already running; raise its Concurrency instead")
 	}
@@ -111,17 +144,11 @@ func (r *Runner) Run(ctx context.Context) error {
 				"WORKER_CONCURRENCY", "workers", r.cfg.Concurrency, "size", size)
 		})
 	}
-	for _, s := range setUp.schedules {
-		s.due = time.Time{}
-		s.coming = time.Time{}
-	}
 	d := &dispatcher{
 		Runner: r, base: lender.WithGroup(lease.Detach(ctx)), me: claimant{rand.Text(), r.cfg.ClaimTimeout},
 		held: map[int64]*attempt{}, busy: map[string]int{}, ended: make(chan *attempt, r.cfg.Concurrency),
+		changed: r.queue.changes().wait(), onFailure: func(Job, error) {},
 	}
-	d.run(ctx)
-	if left := r.queue.stranded(); left > 0 {
-		r.db.Logger().Warn("dblease: the job runner has stopped with jobs left in memory", "left", left)
-	}
+	d.run(ctx, serve)
 	return nil
 }

@@ -14,6 +14,9 @@ import (
 // longestNap bounds the time between two looks at the clock, since this machine's may stop, as in a suspend.
 const longestNap = time.Minute
 
+// latestCatchUp is how long after a time of a Cron a runner that starts still makes up for it.
+const latestCatchUp = time.Hour
+
 // schedule is one call of Kind.Every or Kind.Cron.
 type schedule struct {
 	batch    batch  // of one job, whose key keeps a second copy from waiting
@@ -41,7 +44,10 @@ func (k *Kind[T]) Every(interval time.Duration, args T) {
 
 // Cron adds a job at the times that spec gives in five fields: the minute, the hour, the day of the month, the month and the
 // day of the week. A nil zone means UTC. All processes on a database queue together add one job for each time. None is added
-// at start-up, for a time at which no runner ran, or while an earlier one still waits for its first run.
+// while an earlier one still waits for its first run.
+//
+// On a database queue, a runner that starts makes up for the latest time that was missed, if that is under an hour old. A schedule that
+// is new or changed has missed none.
 //
 // A time that is skipped when the clocks go forward runs later by as much as they moved, so 2:30 becomes 3:30. One that comes
 // twice when they go back runs once, unless the hour field starts with *.
@@ -74,10 +80,26 @@ func (s *schedule) window(now time.Time) (started, next time.Time) {
 		started = time.UnixMilli(now.UnixMilli() - now.UnixMilli()%s.interval.Milliseconds())
 		return started, started.Add(s.interval)
 	}
-	if now.Before(s.coming) {
-		return time.Time{}, s.coming
+	next = s.coming
+	if next.IsZero() {
+		next = s.calendar.after(now)
 	}
-	return s.coming, s.calendar.after(now)
+	for !next.After(now) {
+		started = next
+		next = s.calendar.after(next)
+	}
+	return started, next
+}
+
+// resume makes a Cron that has just started go on from the last time that any runner has dealt with.
+func (s *schedule) resume(last, now time.Time) {
+	if s.calendar == nil || !s.coming.IsZero() {
+		return
+	}
+	if now.Sub(last) > latestCatchUp {
+		last = now.Add(-latestCatchUp)
+	}
+	s.coming = s.calendar.after(last)
 }
 
 // calendar is a parsed cron specification.
@@ -92,8 +114,12 @@ func parseCalendar(spec string, zone *time.Location) (*calendar, error) {
 	if len(fields) != 5 || strings.ContainsAny(spec, "=@") {
 		return nil, errors.New("want five fields: the minute, hour, day of the month, month and day of the week")
 	}
-	const leapGap = 9 // years; the longest between two 29ths of February, and one more
-	times, err := cron.MustNewParser(cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.DowOrDom).WithMaxSearchYears(leapGap).Parse(spec)
+	options := cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow
+	if fields[2][0] != '*' && fields[4][0] != '*' { // otherwise a day must match both, as in Unix cron
+		options |= cron.DowOrDom
+	}
+	const longestGap = 41 // years; the longest until a 29th of February falls on the same day of the week, and one more
+	times, err := cron.MustNewParser(options).WithMaxSearchYears(longestGap).Parse(spec)
 	if err != nil {
 		return nil, err
 	}

@@ -1,7 +1,9 @@
 package jobs
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"testing"
 	"time"
 	_ "time/tzdata"
@@ -26,6 +28,10 @@ func TestCronTimes(t *testing.T) {
 		{newYork, "15,45 * * * *", "2026-11-01 01:20 -0400", "2026-11-01 01:45 -0400", "2026-11-01 01:15 -0500", "2026-11-01 01:45 -0500"},
 		{newYork, "0 0 3 * MON", "2026-06-01 12:00 -0400", "2026-06-03 00:00 -0400", "2026-06-08 00:00 -0400"},
 		{newYork, "0 0 29 2 *", "2096-03-01 00:00 -0500", "2104-02-29 00:00 -0500"},
+		// If either day starts with *, both must match.
+		{newYork, "0 0 1-7 * */7", "2026-06-01 12:00 -0400", "2026-06-07 00:00 -0400", "2026-07-05 00:00 -0400"},
+		{newYork, "0 0 */10 * MON", "2026-06-01 12:00 -0400", "2026-08-31 00:00 -0400"},
+		{newYork, "0 0 29 2 */7", "2088-03-01 00:00 -0500", "2128-02-29 00:00 -0500"},
 		// These clocks skip midnight.
 		{santiago, "0 0 * * *", "2024-09-07 12:00 -0400", "2024-09-08 01:00 -0300", "2024-09-09 00:00 -0300"},
 		// These move by half an hour.
@@ -59,6 +65,7 @@ func TestCronAddsOneJobForATimeThatARunnerSaw(t *testing.T) {
 			require.NoError(t, echo(r, "a", nil).Cron("* * * * *", nil, ""))
 			if running { // and one that has only just started has missed that time
 				r.schedules[0].coming = last
+				f.MustExec("UPDATE dblease_jobs_windows SET started = started - 3600000")
 			}
 			wait, err := f.queue.beat(t.Context(), f.DB, r.schedules[0])
 			require.NoError(t, err)
@@ -70,6 +77,35 @@ func TestCronAddsOneJobForATimeThatARunnerSaw(t *testing.T) {
 				require.Empty(t, f.counts())
 			}
 		}
+	})
+}
+
+func TestARunnerThatStartsMakesUpForTheLatestTime(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, pool.Config{URL: b.URL(t)})
+		starts := func(ago time.Duration, hours string) (added int) {
+			at := time.Now().UTC().Add(-ago)
+			r := f.runner(Config{})
+			require.NoError(t, echo(r, "a", nil).Cron(fmt.Sprint(at.Minute(), " ", cmp.Or(hours, fmt.Sprint(at.Hour())), " * * *"), nil, ""))
+			for range 2 {
+				_, err := f.queue.beat(t.Context(), f.DB, r.schedules[0])
+				require.NoError(t, err)
+				require.Zero(t, f.count("dblease_jobs"), "it is new, or has missed nothing")
+				r.schedules[0].coming = time.Time{}
+			}
+			f.MustExec("UPDATE dblease_jobs_windows SET started = started - 3 * 86400000")
+			for range 2 {
+				r.schedules[0].coming = time.Time{}
+				_, err := f.queue.beat(t.Context(), f.DB, r.schedules[0])
+				require.NoError(t, err)
+				added += f.count("dblease_jobs")
+				f.MustExec("DELETE FROM dblease_jobs")
+			}
+			return added
+		}
+		require.Equal(t, 1, starts(10*time.Minute, ""))
+		require.Equal(t, 1, starts(20*time.Minute, "*"))
+		require.Zero(t, starts(70*time.Minute, ""))
 	})
 }
 

@@ -9,9 +9,10 @@ import (
 // cancelWait is how long a cancelled job gets to return before it is put back regardless.
 const cancelWait = 5 * time.Second
 
-// run serves until ctx ends, and then sees the running jobs out. A goroutine of its own keeps the time for that, since a
+// run calls serve, and then sees the running jobs out. A goroutine of its own keeps the time for that, since a
 // pass may be waiting for a lock, even one that a job holds.
-func (d *dispatcher) run(ctx context.Context) {
+func (d *dispatcher) run(ctx context.Context, serve func(*dispatcher)) {
+	ctx, stop := context.WithCancel(ctx)
 	working, cancelJobs := context.WithCancelCause(d.base)
 	patient, giveUp := context.WithCancel(d.base)
 	d.working = working
@@ -35,14 +36,15 @@ func (d *dispatcher) run(ctx context.Context) {
 		pause(cancelWait)
 		giveUp()
 	})
-	d.serve(ctx)
-	d.drain(ctx)
+	serve(d)
+	stop()
+	d.windDown(ctx)
 }
 
-// drain records the jobs as they end, and puts back those that do not.
-func (d *dispatcher) drain(stopped context.Context) {
+// windDown records the jobs as they end, and puts back those that do not.
+func (d *dispatcher) windDown(stopped context.Context) {
 	for d.patient.Err() == nil {
-		wait := d.pass(d.patient, stopped)
+		wait := d.pass(d.patient, stopped, nil)
 		if d.active == 0 && len(d.held) == 0 {
 			return
 		}
@@ -66,5 +68,5 @@ func (d *dispatcher) drain(stopped context.Context) {
 	}
 	last, cancel := context.WithTimeout(d.base, cancelWait)
 	defer cancel()
-	d.pass(last, stopped) // what it cannot record is taken over when the claim runs out
+	d.pass(last, stopped, nil) // what it cannot record is taken over when the claim runs out
 }

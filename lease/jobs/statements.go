@@ -1,131 +1,92 @@
 package jobs
 
-import "strings"
+import (
+	"strings"
+	"time"
+)
 
 // carriedPrefix starts the stored kind of a job that has carried data. A runner asks for jobs by their stored kinds, so one
-// that could not restore the data never gets such a job. That includes the releases that know only format 1.
+// that could not restore the data never gets such a job.
 const carriedPrefix = "dblease carried: "
 
-// statements holds the database queue's SQL, in one backend's dialect.
-type statements struct {
-	add, addMany, addUnique, window, enter, enterAndAdd, addScheduled string
-	next, first, claim, renew, finish, release                        string
-	failed, retry, discard, counts                                    string
+// keyPatience is how long a due job waits for the transactions that have enqueued its duplicates before it gives up its key. It still
+// waits for those, but later ones add a new job and so cannot hold it up. postgresStatements has this as 1000.
+const keyPatience = time.Second
+
+// statement is one of the database queue's statements.
+type statement struct {
+	sql   string
+	needs string // the grants on PostgreSQL
 }
 
-func newStatements(words *strings.Replacer) (s statements) {
-	const (
-		columns = "id, {kind} AS kind, args, attempts, max_attempts, error"
-		insert  = "INSERT INTO {schema}dblease_jobs (kind, args, max_attempts, due, priority, carried, unique_key) "
-		rest    = "$3, {max}({now} + $4, $5), $6, $7, "
-		clash   = " ON CONFLICT (unique_key) WHERE " + holdsKey
-		enter   = `INSERT INTO {schema}dblease_jobs_windows AS w (schedule, started) VALUES ($1, $2)
-			ON CONFLICT (schedule) DO UPDATE SET started = excluded.started WHERE w.started < excluded.started`
-	)
-	for statement, text := range map[*string]string{
-		&s.add:     insert + "VALUES ($1, $2, " + rest + "NULL)",
-		&s.addMany: insert + "SELECT $1, a.value, " + rest + "NULL FROM {args} ORDER BY a.key",
-		// The update changes nothing, but locks the waiting job until the transaction ends, and a claim skips locked jobs.
-		&s.addUnique:    insert + "VALUES ($1, $2, " + rest + "$8)" + clash + " DO UPDATE SET unique_key = excluded.unique_key WHERE false",
-		&s.window:       `SELECT {now} AS now, coalesce((SELECT started FROM {schema}dblease_jobs_windows WHERE schedule = $1), -1) AS entered`,
-		&s.enter:        enter,
-		&s.enterAndAdd:  `WITH entered AS (` + enter + ` RETURNING 1) ` + insert + `SELECT $3, $4, $5, {now}, 0, '', $6 FROM entered` + clash + " DO NOTHING",
-		&s.addScheduled: insert + `VALUES ($1, $2, $3, {now}, 0, '', $4)` + clash + " DO NOTHING",
-		&s.next: `SELECT min((SELECT due FROM {schema}dblease_jobs{by due} WHERE kind = k.value AND due IS NOT NULL ORDER BY due LIMIT 1))
-			- {now} FROM {kinds}`,
-		&s.first: `{first}`,
-		&s.claim: `{finishing}UPDATE {schema}dblease_jobs SET claim = $2, was_due = CASE WHEN claim = $2 THEN was_due ELSE due END,
-			due = {now} + $3, attempts = CASE WHEN claim = $2 THEN attempts ELSE attempts + 1 END
-			WHERE {claimed} RETURNING carried, ` + columns,
-		&s.renew:  `UPDATE {schema}dblease_jobs SET due = {now} + $3 WHERE {ids} AND claim = $2 RETURNING id`,
-		&s.finish: `DELETE FROM {schema}dblease_jobs WHERE {ids} AND claim = $2 RETURNING id`,
-		&s.release: `UPDATE {schema}dblease_jobs SET claim = NULL, error = coalesce(nullif($6, ''), error),
-			attempts = CASE WHEN $3 THEN attempts ELSE attempts - 1 END,
-			due = CASE WHEN $4 THEN NULL WHEN $7 THEN {now} + $5 ELSE was_due END WHERE {ids} AND claim = $2 RETURNING id`,
-		&s.failed:  `SELECT ` + columns + ` FROM {schema}dblease_jobs{by failed} WHERE due IS NULL AND id > $1 ORDER BY id LIMIT $2`,
-		&s.retry:   `UPDATE {schema}dblease_jobs SET due = {now}, attempts = 0 WHERE id = $1 AND due IS NULL`,
-		&s.discard: `DELETE FROM {schema}dblease_jobs WHERE id = $1 AND due IS NULL`,
-		&s.counts: `SELECT {kind} AS kind, count(*) FILTER (WHERE due <= {now}) AS due,
-			count(*) FILTER (WHERE due > {now} AND claim IS NULL) AS delayed,
-			count(*) FILTER (WHERE due > {now} AND claim IS NOT NULL) AS running, count(*) FILTER (WHERE due IS NULL) AS failed,
-			{max}(coalesce({now} - min(due), 0), 0) * 1000000 AS oldest_due FROM {schema}dblease_jobs GROUP BY 1`,
-	} {
-		*statement = words.Replace(text)
+// statements holds the database queue's SQL, in one backend's dialect. In a text, {schema} stands for the tables' schema with its
+// dot, and {now} for the database's clock.
+//
+// A lane is one kind's jobs of one priority. The front is the first due jobs of the whole queue, whatever their kinds.
+type statements struct {
+	add, addMany, addUnique, addUniqueForID, addForID statement
+	findDuplicate, findDuplicateID                    statement
+	window, remember, enter, addScheduled             statement
+	next, front, firstByKind, claimByKind, claimByID  statement
+	renew, finish, release                            statement
+	counts, failed, retry, dropKey, discard, exists   statement
+}
+
+// The grants that statements need.
+const (
+	toAdd       = "INSERT on dblease_jobs"
+	toAddUnique = "INSERT, SELECT (unique_key, was_due) and UPDATE (unique_key) on dblease_jobs"
+	toGetID     = "SELECT (id) on dblease_jobs, for the option ID, and "
+	toRead      = "SELECT on dblease_jobs"
+	toChange    = "SELECT and UPDATE on dblease_jobs"
+	toRun       = "SELECT, UPDATE and DELETE on dblease_jobs"
+	toSchedule  = "SELECT, INSERT and UPDATE on dblease_jobs_windows, and SELECT and INSERT on dblease_jobs"
+)
+
+// maker makes a statement by filling in {schema} and {now}.
+type maker func(needs, text string) statement
+
+func newStatements(postgres bool, schema string) statements {
+	now, own := sqliteNow, sqliteStatements
+	if postgres {
+		now, own = postgresNow, postgresStatements
 	}
+	words := strings.NewReplacer("{schema}", schema, "{now}", now)
+	with := func(needs, text string) statement { return statement{strings.TrimSpace(words.Replace(text)), needs} }
+	s := own(with)
+	s.addCommon(with)
 	return s
 }
 
-// dialect fills in the parts of a statement that differ between the backends. The table swings between empty and huge, so its
-// statistics are often wrong, and neither dialect leaves the planner a choice.
-func dialect(postgres bool, schema string) *strings.Replacer {
-	kind := "CASE WHEN carried = '' THEN kind ELSE substr(kind, length('" + carriedPrefix + "') + 1) END"
-	words := sqliteWords()
-	if postgres {
-		words = postgresWords(schema + "dblease_jobs")
-	}
-	return strings.NewReplacer(append(words, "{schema}", schema, "{kind}", kind)...)
-}
+// addCommon adds the statements that are the same on both backends.
+func (s *statements) addCommon(with maker) {
+	s.addForID = with(toGetID+toAdd, s.add.sql+" RETURNING id")
+	s.addUniqueForID = with(toGetID+toAddUnique, s.addUnique.sql+" RETURNING id")
 
-// postgresWords change rows by their ctid, for which there is only one plan. A claim finishes the jobs in $6, and takes the
-// first $4 jobs of the kinds in $1, whose rooms are in $5.
-func postgresWords(table string) []string {
-	const now = "floor(date_part('epoch', statement_timestamp()) * 1000)::bigint"
-	ids := func(list string) string {
-		return "ctid = ANY (ARRAY(SELECT ctid FROM " + table + " WHERE id = ANY (" + list + "::bigint[]) ORDER BY id))"
-	}
-	first := firstJobs(table, "unnest($1::text[], $5::bigint[]) AS l (kind, room)",
-		"LATERAL (SELECT ctid, id, due FROM "+table+laneHead(now+" AND id <> ALL ($6)", "l.room")+" FOR UPDATE SKIP LOCKED) AS j",
-		"j.ctid AS address, j.id, j.due", "$4")
-	return []string{
-		"{serial}", "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "{now}", now, "{max}", "greatest",
-		"{kinds}", "unnest($1::text[]) AS k (value)", "{args}", "json_array_elements_text($2::text::json) WITH ORDINALITY AS a (value, key)",
-		"{by due}", "", "{by failed}", "", "{ids}", ids("$1"), "{claimed}", "ctid = ANY (ARRAY(" + first + "))",
-		"{finishing}", "WITH finished AS (DELETE FROM " + table + " WHERE " + ids("$6") + " AND claim = $2) ",
-	}
-}
+	s.window = with(toSchedule, `
+		SELECT {now} AS now, (SELECT started FROM {schema}dblease_jobs_windows WHERE schedule = $1) AS entered`)
 
-// sqliteWords name an index, or else pick one row by its ID. For a list of IDs or a join, SQLite scans a table that it believes
-// to be small. {first} gives the IDs of the first $2 jobs of the kinds in $1, whose rooms are in $3.
-func sqliteWords() []string {
-	// The sum takes away the type affinity of the CAST, with which a comparison cannot use an index on an expression.
-	const now = "(CAST(round(unixepoch('subsec') * 1000) AS INTEGER) + 0)"
-	const ranked = "dblease_jobs INDEXED BY dblease_jobs_rank"
-	first := firstJobs(ranked, "(SELECT value AS kind, $3 ->> key AS room FROM json_each($1)) AS l",
-		"json_each((SELECT json_group_array(json_array(id, due)) FROM (SELECT id, due + 0 AS due FROM "+ranked+laneHead(now, "$2")+"))) AS j",
-		"j.value ->> 0 AS address, j.value ->> 0 AS id, j.value ->> 1 AS due", "$2")
-	return []string{
-		"{serial}", "INTEGER PRIMARY KEY AUTOINCREMENT", "{now}", now, "{max}", "max",
-		"{kinds}", "json_each($1) AS k", "{args}", "json_each($2) AS a",
-		"{by due}", " INDEXED BY dblease_jobs_due", "{by failed}", " INDEXED BY dblease_jobs_failed",
-		"{ids}", "id = $1", "{claimed}", "id = $1", "{finishing}", "", "{first}", first,
-	}
-}
+	s.remember = with(toSchedule, `
+		INSERT INTO {schema}dblease_jobs_windows (schedule, started) VALUES ($1, $2) ON CONFLICT DO NOTHING`)
 
-// firstJobs returns a query for the addresses of the first due jobs of some stored kinds, and of each kind no more than its
-// room. A lane is one kind's jobs of one priority. The query hops down the index from lane to lane, and reads only the head of
-// each. So its cost depends on the number of lanes, and not on the number of jobs.
-func firstJobs(table, kinds, head, columns, limit string) string {
-	top := func(below string) string {
-		return "(SELECT priority FROM " + table + " WHERE kind = l.kind" + below + " ORDER BY priority DESC LIMIT 1)"
-	}
-	return `WITH RECURSIVE lanes (kind, room, priority) AS (
-			SELECT l.kind, l.room, ` + top("") + ` FROM ` + kinds + ` UNION ALL
-			SELECT l.kind, l.room, ` + top(" AND priority < l.priority") + ` FROM lanes AS l WHERE l.priority IS NOT NULL)
-		SELECT address FROM (
-			SELECT *, row_number() OVER (PARTITION BY replace(kind, '` + carriedPrefix + `', '') ORDER BY priority DESC, due, id) AS place
-			FROM (SELECT ` + columns + `, l.kind, l.priority, l.room FROM lanes AS l, ` + head + `) AS heads
-		) AS placed WHERE place <= room ORDER BY priority DESC, due, id LIMIT ` + limit
-}
+	s.counts = with(toRead, `
+		SELECT replace(kind, 'dblease carried: ', '') AS kind,
+			count(*) FILTER (WHERE due <= {now}) AS due,
+			count(*) FILTER (WHERE due > {now} AND claim IS NULL) AS delayed,
+			count(*) FILTER (WHERE due > {now} AND claim IS NOT NULL) AS running,
+			count(*) FILTER (WHERE due IS NULL) AS failed,
+			coalesce({now} - min(due) FILTER (WHERE due <= {now}), 0) * 1000000 AS oldest_due
+		FROM {schema}dblease_jobs GROUP BY 1`)
 
-// laneHead ends a query for the first due jobs of the lane l.
-func laneHead(now, limit string) string {
-	return " WHERE kind = l.kind AND priority = l.priority AND due + 0 <= " + now + " ORDER BY due + 0, id LIMIT " + limit
-}
+	s.retry = with(toChange, `
+		UPDATE {schema}dblease_jobs SET due = {now}, attempts = 0 WHERE id = $1 AND due IS NULL`)
 
-// plannerSettings keep PostgreSQL on the indexes.
-func plannerSettings() map[string]string {
-	return map[string]string{
-		"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "enable_incremental_sort": "off",
-		"jit": "off", "plan_cache_mode": "force_generic_plan",
-	}
+	s.dropKey = with(toRun, `
+		UPDATE {schema}dblease_jobs SET was_due = due WHERE id = $1 AND unique_key IS NOT NULL AND was_due IS NULL`)
+
+	s.discard = with(toRun, `
+		DELETE FROM {schema}dblease_jobs WHERE id = $1 AND (claim IS NULL OR due <= {now})`)
+
+	s.exists = with(toRead, `
+		SELECT EXISTS (SELECT 1 FROM {schema}dblease_jobs WHERE id = $1)`)
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/dblease/dblease"
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/lease/internal/core"
 	"github.com/dblease/dblease/pool"
 )
 
@@ -37,7 +38,7 @@ func stored(t *testing.T, b testdb.Backend, format int) string {
 	return url
 }
 
-func TestProcessesUpgradeTogetherAndAnOldOneCanStillStart(t *testing.T) {
+func TestProcessesUpgradeTogether(t *testing.T) {
 	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
 		url := stored(t, b, 1)
 		var racers sync.WaitGroup
@@ -50,12 +51,34 @@ func TestProcessesUpgradeTogetherAndAnOldOneCanStillStart(t *testing.T) {
 		}
 		racers.Wait()
 		f := open(t, pool.Config{URL: url})
-		require.Equal(t, 1, f.count("dblease_jobs_format WHERE version = 1 AND revision = 2"))
+		require.Equal(t, 1, f.count("dblease_jobs_format WHERE version = 3"))
 		r := f.runner(Config{})
 		carryTenant(r)
 		require.NoError(t, echo(r, "a", nil).Enqueue(as(t.Context(), "acme"), ""))
 		require.Equal(t, []Count{{Kind: "a", Due: 3, Failed: 1}}, f.counts())
-		require.Equal(t, 3, f.count("dblease_jobs WHERE kind = 'a'"), "all that format 1 would claim")
+		require.Equal(t, 3, f.count("dblease_jobs WHERE kind = 'a'"), "all that a runner without Carry would claim")
+	})
+}
+
+func TestAnUpgradeKeepsEveryRowAndGrant(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		for format, columns := range map[int]string{1: "", 2: " || priority || carried"} {
+			url := stored(t, b, format)
+			db := connect(t, pool.Config{URL: url})
+			db.MustExec(b.Pick("CREATE VIEW broken AS SELECT * FROM missing", "GRANT SELECT ON dblease_jobs_format TO pg_monitor"))
+			rows := func() (all []string) {
+				require.NoError(t, db.Select(&all, `SELECT id || kind || args || attempts || max_attempts || coalesce(due, -1) ||
+					coalesce(was_due, -1) || coalesce(claim, '') || error`+columns+` FROM dblease_jobs
+					UNION ALL SELECT schedule || started FROM dblease_jobs_windows ORDER BY 1`))
+				return all
+			}
+			before := rows()
+			require.Len(t, before, 3+format)
+			f := open(t, pool.Config{URL: url})
+			require.Equal(t, before, rows())
+			require.Error(t, f.Get(new(int), "SELECT revision FROM dblease_jobs_format"))
+			require.Equal(t, 1, f.count("dblease_jobs_format WHERE version = 3"+b.Pick("", " AND has_table_privilege('pg_monitor', tableoid, 'SELECT')")))
+		}
 	})
 }
 
@@ -97,7 +120,7 @@ func TestRunnersAreNamedAndDoNotConflictUnderASerializableDefault(t *testing.T) 
 			stop()
 		}
 		require.Empty(t, strings.TrimSpace(f.log.String()))
-		require.True(t, names[ownName] && !names[""], names)
+		require.True(t, names[core.JobRunner] && !names[""], names)
 	}
 }
 
@@ -107,9 +130,11 @@ func TestFormat2StillOpens(t *testing.T) {
 		r := f.runner(Config{})
 		carryTenant(r)
 		kind := Register(r, "a", func(ctx context.Context, text string) error { ran <- tenantOf(ctx) + text; return nil })
-		require.NoError(t, kind.Enqueue(t.Context(), "duplicate", Unique("key")))
+		require.NoError(t, kind.Enqueue(as(t.Context(), "acme"), "duplicate", Unique("key")))
+		require.NoError(t, kind.Enqueue(t.Context(), "no tenant's", Unique("key")))
 		f.start(r)
 		require.Equal(t, []string{"acmeurgent", "waiting", "abandoned"}, []string{receive(t, ran), receive(t, ran), receive(t, ran)})
+		require.Equal(t, "no tenant's", receive(t, ran))
 		f.awaitCounts(Count{Kind: "a", Failed: 1})
 		require.Empty(t, ran)
 	})

@@ -23,6 +23,7 @@ import (
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/lease/internal/core"
 )
 
 const scope = "github.com/dblease/dblease/lease/leaseotel"
@@ -177,6 +178,9 @@ func (r *reporter) statement(ctx context.Context, e lease.Event, name attribute.
 		attributes = append(attributes, attribute.String("db.response.status_code", code))
 	}
 	r.operation.Record(ctx, e.Duration.Seconds(), metric.WithAttributes(attributes...))
+	if e.Label == core.JobRunner { // it polls, and would make a trace each time
+		return
+	}
 	_, span := r.tracer.Start(ctx, verb, trace.WithSpanKind(trace.SpanKindClient), trace.WithTimestamp(end.Add(-e.Duration)),
 		trace.WithAttributes(append(attributes, attribute.String("db.query.text", text))...))
 	if e.Err != nil {

@@ -22,7 +22,10 @@ import (
 )
 
 // DB stands where a *pgxpool.Pool stood. Goroutines may share it.
-type DB struct{ statements }
+type DB struct {
+	statements
+	leased *lease.DB
+}
 
 // statements has the methods that a DB and a transaction share.
 type statements struct {
@@ -36,7 +39,15 @@ func New(db *lease.DB) (*DB, error) {
 	if backend := db.Info().Backend; backend != dburl.Postgres {
 		return nil, fmt.Errorf("dblease: leasepgx needs PostgreSQL, but DATABASE_URL is for %s", backend)
 	}
-	return &DB{statements{core: bridge.DirectOf(db.SQL()), offline: &offline{config: db.Info().Native.(*native.Config)}}}, nil
+	config := db.Info().Native.(*native.Config)
+	return &DB{statements{core: bridge.DirectOf(db.SQL()), offline: &offline{config: config}}, db}, nil
+}
+
+// Close closes the lease.DB. Like pgxpool's it returns nothing, so it logs a failure.
+func (db *DB) Close() {
+	if err := db.leased.Close(); err != nil {
+		db.leased.Logger().Warn("dblease: the pool did not close cleanly", "error", err)
+	}
 }
 
 // Exec is pgxpool.Pool's Exec.

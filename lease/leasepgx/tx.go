@@ -27,6 +27,29 @@ func (db *DB) BeginTx(ctx context.Context, txOptions pgx.TxOptions) (pgx.Tx, err
 	return asTx(db.begin(ctx, txOptions))
 }
 
+// WithTx returns a context whose calls join tx, as those on the context of an InTx do. So a job that is enqueued on it, and a function
+// that is given to AfterCommit, wait for tx to commit.
+//
+// tx must be what a [DB]'s Begin or BeginTx returned, or a transaction nested in that. Otherwise the context has ended, and its error
+// says why.
+func WithTx(ctx context.Context, tx pgx.Tx) context.Context {
+	if own, ok := tx.(interface {
+		join(context.Context) context.Context
+	}); ok {
+		return own.join(ctx)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	cancel()
+	return foreignTx{ctx}
+}
+
+func (t *tx) join(ctx context.Context) context.Context { return t.level.Join(ctx) }
+
+// foreignTx is an ended context that gives the reason as its error.
+type foreignTx struct{ context.Context }
+
+func (foreignTx) Err() error { return bridge.ErrForeignTx }
+
 func asTx(t *tx, err error) (pgx.Tx, error) {
 	if err != nil {
 		return nil, err
@@ -186,18 +209,33 @@ func (t *tx) Commit(ctx context.Context) error {
 
 func (t *tx) commitByQuery(ctx context.Context) error {
 	tag, err := t.Exec(ctx, t.commitQuery)
-	_ = t.end(ctx, false) // this undoes only what that query has left open
 	if err == nil && tag.String() == "ROLLBACK" {
-		return pgx.ErrTxCommitRollback
+		err = pgx.ErrTxCommitRollback
 	}
+	_ = t.level.End(ctx, false) // this undoes only what that query has left open
+	if err == nil {
+		for level := t; level != nil; level = level.child.Load() {
+			level.level.CountAsCommitted()
+		}
+	}
+	t.runHooks()
 	return err
 }
 
 func (t *tx) end(ctx context.Context, commit bool) error {
+	err := t.level.End(ctx, commit)
 	if t.parent != nil {
-		defer t.parent.child.CompareAndSwap(t, nil)
+		t.parent.child.CompareAndSwap(t, nil)
 	}
-	return t.explain(t.level.End(ctx, commit))
+	t.runHooks()
+	return t.explain(err)
+}
+
+// runHooks runs the hooks of this level, and of those inside it, which have ended with it.
+func (t *tx) runHooks() {
+	for level := t; level != nil; level = level.child.Load() {
+		level.level.RunHooks()
+	}
 }
 
 const inFailedTx = "25P02"

@@ -24,6 +24,7 @@ import (
 	"github.com/dblease/dblease/internal/writelock"
 	"github.com/dblease/dblease/pool"
 	"github.com/dblease/dblease/pool/postgres/internal/link"
+	"github.com/dblease/dblease/pool/postgres/internal/listen"
 	"github.com/dblease/dblease/pool/postgres/internal/source"
 	"github.com/dblease/dblease/pool/postgres/internal/standby"
 )
@@ -35,6 +36,7 @@ type Pool struct {
 	address  *pgx.ConnConfig
 	server   standby.Server
 	replicas []replica
+	hub      *listen.Hub
 
 	taken atomic.Uint64 // counts the slots that found no connection, because of the users of Pgx
 }
@@ -100,6 +102,7 @@ func configure(cfg pool.Config, o options, epoch time.Time) (configured, error) 
 	// The server works on the next holder's statement while the last holder goes on, so that statement should leave first.
 	slots := lender.New(lender.Config{Size: cfg.Size, Timeout: cfg.Timeout, ReclaimIdle: cfg.ReclaimIdle, Epoch: epoch, Yield: true})
 	p := &Pool{common: newCommon(cfg, config, slots, o.alwaysReset), address: config.ConnConfig}
+	p.hub = p.newHub(config)
 	p.server = standby.Server{
 		Connect: connectorOf(config), Schema: p.schema, Settings: standby.CustomSettings(config.ConnConfig.RuntimeParams),
 		InUse: func() bool { return slots.Free() < cfg.Size }, Full: func() bool { return slots.Free() == 0 },
@@ -189,7 +192,7 @@ func (p *Pool) Info() pool.Info {
 	return pool.Info{
 		Config: cfg, Backend: dburl.Postgres, DriverName: "pgx", NativeArgs: true, Mask: sqltext.Postgres.Mask,
 		Database: cmp.Or(p.address.Database, p.address.User), Host: p.address.Host, Port: int(p.address.Port),
-		MayBeRead: classify.ReadTest(sqltext.Postgres), Native: native.NewConfig(p.address),
+		MayBeRead: classify.ReadTest(sqltext.Postgres), Native: native.NewConfig(p.address, p.listen),
 	}
 }
 
@@ -207,6 +210,7 @@ func (p *Pool) Close(ctx context.Context) error {
 	for _, r := range p.replicas {
 		r.slots.Shut()
 	}
+	p.hub.Close()
 	p.schema.Stop()
 	err := p.slots.Close(ctx, func() {
 		p.schema.Wait()

@@ -47,7 +47,34 @@ func (s *suite) jobs() {
 
 	db.MustExec("CREATE SCHEMA few; CREATE SCHEMA many")
 	s.backlog("PostgreSQL", server.URL()+"&search_path=few", server.URL()+"&search_path=many")
+	s.kinds("PostgreSQL", server.URL())
+	s.kinds("SQLite", filepath.Join(s.dir, "kinds.db"))
 	s.backlog("SQLite", filepath.Join(s.dir, "few.db"), filepath.Join(s.dir, "many.db"))
+}
+
+func (s *suite) kinds(backend, url string) {
+	db := open(pool.Config{URL: url}, lease.WithLogger(slog.New(slog.DiscardHandler)))
+	defer db.Close()
+	for _, workers := range []int{1, 8, 100} {
+		s.row(fmt.Sprintf("Jobs of many kinds drained by %d workers, %s", workers, backend),
+			ofKinds("one kind", db, workers, 1, 1), ofKinds("100 kinds, 3 priorities", db, workers, 100, 3))
+	}
+}
+
+// ofKinds times a drain of jobs that are spread evenly over kinds and priorities.
+func ofKinds(name string, db *lease.DB, workers, kinds, priorities int) entrant {
+	ctx, n := context.Background(), min(900*workers, 6000)
+	return entrant{name: name, trial: func() (float64, time.Duration) {
+		leaseQueue(db).fill(n)
+		db.MustExec(fmt.Sprintf("UPDATE dblease_jobs SET kind = 'kind ' || id %% %d, priority = id %% %d", kinds, priorities))
+		runner := jobs.NewRunner(db, must(jobs.NewDatabaseQueue(ctx, db)), jobs.Config{Concurrency: workers})
+		for i := range kinds {
+			jobs.Register(runner, fmt.Sprint("kind ", i), func(context.Context, noop) error { return nil })
+		}
+		began := time.Now()
+		check(runner.Drain(ctx))
+		return float64(n) / time.Since(began).Seconds(), 0
+	}}
 }
 
 func (s *suite) backlog(backend, fewURL, manyURL string) {

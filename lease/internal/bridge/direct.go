@@ -3,6 +3,7 @@ package bridge
 import (
 	"context"
 	"database/sql"
+	"fmt"
 
 	"github.com/dblease/dblease/pool"
 )
@@ -30,8 +31,18 @@ type Request struct {
 
 // Tx is a transaction from [Direct].
 type Tx interface {
+	// End ends the level. It leaves its hooks for RunHooks.
 	End(ctx context.Context, commit bool) error
+	// RunHooks runs the functions that waited for the level's end.
+	RunHooks()
+	// CountAsCommitted records, between those two, that a statement had committed the transaction.
+	CountAsCommitted()
+	// Join returns a context whose calls run in the level.
+	Join(ctx context.Context) context.Context
 }
+
+// ErrForeignTx is the error of a context that was to join a transaction which is not dblease's.
+var ErrForeignTx = fmt.Errorf("dblease: leasepgx.WithTx was given a transaction that no leasepgx.DB began: %w", context.Canceled)
 
 // DirectOf returns the direct way to the core behind a sql.DB from [Open].
 func DirectOf(db *sql.DB) Direct { return db.Driver().(*connector).core }

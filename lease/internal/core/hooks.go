@@ -38,3 +38,11 @@ func (t *Tx) RunHooks() {
 		}
 	}
 }
+
+// CountAsCommitted corrects the fate of a level that has ended, if a statement of the user's had committed it before. It must come
+// before RunHooks.
+func (t *Tx) CountAsCommitted() {
+	t.holder.mu.Lock()
+	defer t.holder.mu.Unlock()
+	t.state = txCommitted
+}

@@ -8,3 +8,16 @@ type Own struct {
 	context.Context
 	Settings map[string]string // added to those of WithSettings
 }
+
+// JobRunner is the name under which a job runner's own statements are reported.
+const JobRunner = "dblease job runner"
+
+type txTenantKey struct{}
+
+// AsTxTenant returns a context whose statements in a transaction run as that transaction's tenant, whichever the context names.
+func AsTxTenant(ctx context.Context) context.Context {
+	return context.WithValue(ctx, txTenantKey{}, true)
+}
+
+// TakesTxTenant reports whether the call's context comes from [AsTxTenant]. It is asked only of a call that would otherwise be refused.
+func (c *Call) TakesTxTenant() bool { return c.Ctx.Value(txTenantKey{}) != nil }

@@ -41,9 +41,9 @@ func (t tenant) serves(key string) bool { return t.key == key && !t.unfinished }
 // admit refuses a call that names another tenant than its transaction's. One that names none joins it.
 func (t tenant) admit(c *Call) error {
 	switch {
-	case c.Key != "" && c.Key != t.key:
+	case c.Key != "" && c.Key != t.key && !c.TakesTxTenant():
 		return errKeyInTx
-	case c.Settings != "" && c.Settings != t.settings:
+	case c.Settings != "" && c.Settings != t.settings && !c.TakesTxTenant():
 		return errSettingsInTx
 	}
 	c.Key = t.key
