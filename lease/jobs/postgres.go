@@ -73,7 +73,8 @@ func postgresStatements(with maker) (s statements) {
 		WHERE ctid = ANY (ARRAY(
 			SELECT j.ctid FROM unnest($1::bigint[]) AS c (id), LATERAL (
 				SELECT ctid FROM {schema}dblease_jobs
-				WHERE id = ANY (ARRAY[c.id]) AND id <> ALL ($5) AND due - {now} <= 0 ORDER BY id FOR UPDATE SKIP LOCKED) AS j
+				WHERE id = ANY (ARRAY[c.id]) AND (claim IS NULL OR id <> ALL ($5)) AND due - {now} <= 0
+				ORDER BY id FOR UPDATE SKIP LOCKED) AS j
 			LIMIT $4))
 		RETURNING id, replace(kind, 'dblease carried: ', '') AS kind, args, attempts, max_attempts, error, carried, trace`)
 
@@ -98,7 +99,7 @@ func postgresStatements(with maker) (s statements) {
 				row_number() OVER (PARTITION BY replace(l.kind, 'dblease carried: ', '') ORDER BY l.priority DESC, j.due, j.id) AS place
 			FROM lanes AS l, LATERAL (
 				SELECT ctid AS address, id, due, unique_key FROM {schema}dblease_jobs AS j
-				WHERE kind = l.kind AND priority = l.priority AND due + 0 <= {now} AND id <> ALL ($6)
+				WHERE kind = l.kind AND priority = l.priority AND due + 0 <= {now} AND (claim IS NULL OR id <> ALL ($6))
 					AND (unique_key IS NULL OR was_due IS NULL AND {now} - due >= 1000
 						OR EXISTS (SELECT FROM {schema}dblease_jobs WHERE ctid = j.ctid FOR UPDATE SKIP LOCKED))
 				ORDER BY due + 0, id LIMIT l.room FOR NO KEY UPDATE SKIP LOCKED) AS j),

@@ -66,7 +66,7 @@ func ofKinds(name string, db *lease.DB, workers, kinds, priorities int) entrant 
 	ctx, n := context.Background(), min(900*workers, 6000)
 	return entrant{name: name, trial: func() (float64, time.Duration) {
 		leaseQueue(db).fill(n)
-		db.MustExec(fmt.Sprintf("UPDATE dblease_jobs SET kind = 'kind ' || id %% %d, priority = id %% %d", kinds, priorities))
+		db.MustExec(fmt.Sprintf("UPDATE dblease_jobs SET kind = 'kind ' || (id %% %d), priority = id %% %d", kinds, priorities))
 		runner := jobs.NewRunner(db, must(jobs.NewDatabaseQueue(ctx, db)), jobs.Config{Concurrency: workers})
 		for i := range kinds {
 			jobs.Register(runner, fmt.Sprint("kind ", i), func(context.Context, noop) error { return nil })
