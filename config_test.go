@@ -8,13 +8,17 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/dblease/dblease"
 	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
+	"github.com/dblease/dblease/lease/jobs"
 	"github.com/dblease/dblease/pool"
+	"github.com/dblease/dblease/pool/postgres"
+	"github.com/dblease/dblease/reqcache"
 )
 
 func open(t *testing.T, address string) *lease.DB {
@@ -87,12 +91,100 @@ func TestABadSettingNamesItsCauseAndNoPassword(t *testing.T) {
 	}
 }
 
+func TestAPastedMistakeIsRefusedAndCreatesNothing(t *testing.T) {
+	const server = "postgres://app:hunter2@127.0.0.1:1/app"
+	t.Setenv("PGHOST", "127.0.0.1")
+	t.Setenv("PGPORT", "1")
+	for cause, texts := range map[string][]string{
+		"variable that was not": {
+			"${DATABASE_URL}", "$DATABASE_URL", "%DATABASE_URL%", "${{Postgres.DATABASE_URL}}", "{{ .Values.url }}", "$(cat url)", "sqlite:${NAME}.db",
+			"sqlite:$HOME/app.db", "postgres://app:hunter2@127.0.0.1:1/${DB}", "host=$PGHOST",
+		},
+		"placeholder":      {"<your database url>", "[YOUR-URL]", "sqlite:<name>.db", "host=<host>"},
+		"server's address": {"127.0.0.1:5432", "localhost:5432", "localhost", "[::1]:5432", "db.example.com", "app@db.example.com/app", "app:hunter2@db:5432/app"},
+		"comment":          {"sqlite:app.db # local", "app.db #local", "app.db # was old.db", ":memory: # tests", server + " # local", "host=127.0.0.1 # port=2"},
+		"command":          {"psql '" + server + "?sslmode=require'", "export DATABASE_URL=app.db", "sqlite3 app.db", "$ psql " + server},
+		"before its URL":   {"DATABASE_URL: " + server, "--url " + server, "host=db dbname=" + server},
+		"setting's name":   {"DB_DSN=" + server, "DB=host=db password=hunter2", "Data Source=app.db", "DATABASE_URL: app.db"},
+		"does not know":    {"PGPASSWORD=hunter2 PGHOST=db", "hostname=db password=hunter2", "DB_PATH=app.db", "Host=db Password=hunter2", "Server=db;Password=hunter2"},
+		"inside the value": {"host=127.0.0.1;port=1;password=hunter2", "postgres://127.0.0.1:1/app;password=hunter2"},
+		"no value":         {"host=127.0.0.1 user= password=hunter2", "password= dbname=app"},
+		"mixes a URL":      {"postgres://127.0.0.1:1/app password=hunter2"},
+		"empty user":       {"postgres://:@:/"},
+		"more than one":    {server + "," + server},
+		"quotation mark":   {"“app.db”", `sqlite:app.db"`},
+		"invisible":        {"\ufeffapp.db", "app.db\nPORT=8080"},
+		"more text":        {"app.db;", "sqlite:app.db&mode=ro"},
+		"word or a phrase": {"undefined", "null", "changeme", "DATABASE_URL", "your database url"},
+		"look like":        {"sqlite::memory", "app@db"},
+	} {
+		for _, text := range texts {
+			t.Chdir(t.TempDir())
+			db, err := dblease.Open(t.Context(), pool.Config{URL: text})
+			if err == nil {
+				require.NoError(t, db.Close())
+			}
+			if assert.ErrorContains(t, err, cause, text) {
+				assert.NotContains(t, err.Error(), "hunter2")
+			}
+			made, _ := filepath.Glob("*")
+			assert.Empty(t, made, text)
+		}
+	}
+}
+
+func TestAFileThatExistsOpensWhateverItsName(t *testing.T) {
+	t.Chdir(t.TempDir())
+	for _, name := range []string{"${DATABASE_URL}", "127.0.0.1:5432", "app.db # local", "<x>", "null"} {
+		require.NoError(t, os.WriteFile(name, nil, 0o600))
+		open(t, name).MustExec("CREATE TABLE t (x)")
+	}
+}
+
+func TestADurationWithNoUnitIsRefused(t *testing.T) {
+	for _, cfg := range []pool.Config{{Timeout: 5000}, {BusyTimeout: 5000}, {ReclaimIdle: 5000}, {ReplicaLag: 5000}} {
+		cfg.URL = ":memory:"
+		_, err := dblease.Open(t.Context(), cfg)
+		require.ErrorContains(t, err, "5000 * time.Millisecond")
+	}
+	var log testdb.Log
+	db, err := dblease.Open(t.Context(), pool.Config{URL: ":memory:"}, lease.WithLogger(log.Logger()), lease.WithCache(reqcache.Config{MaxAge: 500}))
+	require.NoError(t, err)
+	defer db.Close()
+	require.Contains(t, log.String(), "500 * time.Millisecond")
+	for _, cfg := range []jobs.Config{{PollInterval: 500}, {Grace: 500}, {Backoff: 500}} {
+		require.ErrorContains(t, jobs.NewRunner(db, jobs.NewProcessQueue(), cfg).Drain(t.Context()), "500 * time.Millisecond")
+	}
+}
+
+func TestListsOfReplicas(t *testing.T) {
+	const a, b = "postgres://a1,a2/app", "postgresql://app:hunter2@b/app"
+	for text, want := range map[string][]string{
+		"": nil, a + " " + b: {a, b}, a + "," + b + ",": {a, b}, a + ";\n " + b: {a, b},
+		"host=a1,a2 dbname=app":                {"host=a1,a2 dbname=app"},
+		"host=a dbname=app, host=b dbname=app": {"host=a dbname=app", "host=b dbname=app"},
+		"host=a dbname=app " + b:               {"host=a dbname=app", b},
+	} {
+		t.Setenv("DATABASE_POOL_REPLICAS", text)
+		cfg, err := pool.ConfigFromEnv()
+		require.NoError(t, err)
+		require.Equal(t, want, cfg.Replicas)
+	}
+	for _, text := range []string{b + " host=a", "dbname=app host=a host=b"} {
+		t.Setenv("DATABASE_POOL_REPLICAS", text)
+		_, err := pool.ConfigFromEnv()
+		require.ErrorContains(t, err, "not clear where one server ends")
+	}
+}
+
 func TestSQLiteURLsOpenTheFileTheyName(t *testing.T) {
 	for address, file := range map[string]string{
 		"sqlite:app.db": "app.db", "sqlite://app.db": "app.db", " SQLite3:./app.db\n": "app.db", "file:app.db": "app.db",
 		"app.db": "app.db", "DIR/app.db": "app.db", "sqlite:DIR/app.db": "app.db", "sqlite://DIR/app.db": "app.db",
 		"sqlite:///DIR/app.db": "app.db", "file://localhostDIR/app.db?mode=rwc": "app.db",
 		"sqlite:café déjà.db": "café déjà.db", "file:a%20b%3F.db": "a b?.db", "100% #1.db": "100% #1.db",
+		"mydb": "mydb", "./localhost": "localhost", "sqlite:null": "null", "me@example.com.db": "me@example.com.db", "DIR/10:30.sqlite": "10:30.sqlite",
+		"sqlite:%C3%A9t%C3%A9.data": "été.data", "ann's.db": "ann's.db",
 	} {
 		t.Run(address, func(t *testing.T) {
 			dir, err := os.MkdirTemp("", "dblease-") // the name of TempDir would hold the test's
@@ -158,7 +250,13 @@ func TestPostgresAddresses(t *testing.T) {
 	require.Equal(t, "my app", ask(t, db, "SELECT current_database()"))
 	require.Equal(t, 3, db.LeaseStats().Size)
 
-	_, err := dblease.Open(t.Context(), pool.Config{URL: "postgres:///other"})
+	p, err := postgres.Open(t.Context(), pool.Config{})
+	require.NoError(t, err)
+	db = lease.New(p)
+	defer db.Close()
+	require.Equal(t, "my app", ask(t, db, "SELECT current_database()"))
+
+	_, err = dblease.Open(t.Context(), pool.Config{URL: "postgres:///other"})
 	require.ErrorContains(t, err, `"other" does not exist`)
 	require.False(t, dberrors.Retryable(err))
 }

@@ -200,6 +200,7 @@ func TestAdvice(t *testing.T) {
 		{func(r []Result) { r[2].Spread = 0.3 }, 0, 2, "Noise hides"},
 		{func(r []Result) { r[2].RPS, r[2].Spread = 400, 0.9 }, 0, 4, `^\[\]$`},
 		{func(r []Result) { r[3].WriteWait = 0.8 }, 0, 2, "write lock is the limit"},
+		{func(r []Result) { r[3].WriteWait, r[3].RPS, r[0].Busy = 0.8, 200, 3 }, 0, 8, `larger sizes. 3 statements ended in Busy, since[^.]*. Keep transactions short.\]$`},
 		{func(r []Result) { r[0].Busy = 3 }, 0, 2, "write lock is the limit"},
 		{func(r []Result) { r[1].Idle, r[1].Hold = 0.9, 5 }, 0, 2, "ReclaimIdle"},
 		{func(r []Result) { r[1].Hold = 200 }, 0, 2, "take 200 ms.*at least 12s"},
@@ -209,6 +210,23 @@ func TestAdvice(t *testing.T) {
 		require.Equal(t, c.want, report.Recommended, report.Reason)
 		require.Regexp(t, c.notes, fmt.Sprint(report.Notes))
 	}
+}
+
+func TestAdviceForARateAndForSeveralProcesses(t *testing.T) {
+	advise := func(s sweep, results ...Result) *Report {
+		s.Duration, s.Rounds, s.Clients = 4500*time.Millisecond, 3, 64
+		report := &Report{Results: results}
+		s.advise(report)
+		return report
+	}
+	full, roomy := Result{Size: 2, RPS: 96, Utilisation: 1, Idle: 0.9}, Result{Size: 4, RPS: 98, Utilisation: 0.5}
+	require.Equal(t, 4, advise(sweep{Config: Config{Rate: 98}}, full, roomy).Recommended)
+	require.Equal(t, 2, advise(sweep{Config: Config{Rate: 98}, inEffect: pool.Config{ReclaimIdle: time.Millisecond}}, full, roomy).Recommended)
+	require.Zero(t, advise(sweep{Config: Config{Rate: 103}}, full, roomy).Recommended)
+
+	report := advise(sweep{Config: Config{Processes: 20}, limit: 97}, Result{Size: 2, RPS: 50}, Result{Size: 4, RPS: 100}, Result{Size: 8, RPS: 200})
+	require.Equal(t, 4, report.Recommended)
+	require.Contains(t, fmt.Sprint(report.Notes), "Keep the size to 4 or less")
 }
 
 // BenchmarkTheory checks the tool against Little's law: a full pool serves its size divided by the time that a request

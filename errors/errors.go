@@ -26,7 +26,8 @@ var (
 	// ErrLeaseEnded means that the rows, transaction or connection state that a call relies on went with its lease
 	// or its connection.
 	ErrLeaseEnded = errors.New("dblease: the lease has ended")
-	// ErrLeaseOccupied means that the lease's connection is in use, and another would change the statement's meaning.
+	// ErrLeaseOccupied means that a statement cannot run on its lease's connection now, and would mean something else on another. It is
+	// outside a transaction that is open, or on an outer transaction while a nested one is open, or for another tenant. The message says which.
 	ErrLeaseOccupied = errors.New("dblease: the lease's connection is occupied")
 )
 

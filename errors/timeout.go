@@ -20,6 +20,8 @@ type Holder struct {
 	LastSQL string // literals masked
 	Pinned  string // why its connection cannot leave early, or ""
 	Blocked bool   // it is not working, but waiting for SQLite's write lock
+	// WaitsFor says what else it waits for, such as "the disk to sync its commit". It is "" while it runs LastSQL, or is idle.
+	WaitsFor string
 }
 
 // String describes the holder on one line.
@@ -32,6 +34,8 @@ func (h Holder) String() string {
 	}
 	if h.Blocked {
 		text += ", waiting for the write lock"
+	} else if h.WaitsFor != "" {
+		text += ", waiting for " + h.WaitsFor
 	}
 	if h.LastSQL != "" {
 		text += ", last SQL: " + h.LastSQL

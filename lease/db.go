@@ -11,6 +11,7 @@ package lease
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/jmoiron/sqlx"
 
+	"github.com/dblease/dblease/internal/env"
 	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/internal/scan"
 	"github.com/dblease/dblease/lease/internal/bridge"
@@ -80,6 +82,11 @@ func New(p pool.Pool, opts ...Option) *DB {
 	}
 	if db.info.Warning != "" {
 		db.Logger().Warn(db.info.Warning)
+	}
+	err := errors.Join(env.CheckUnit("the cache's MaxAge", db.env.Cache.MaxAge, time.Millisecond),
+		env.CheckUnit("Warnings.LongHold", db.warnings.LongHold, time.Millisecond))
+	if err != nil { // these are safe, and only useless
+		db.Logger().Warn("dblease: a duration seems to lack its unit", "error", err)
 	}
 	db.warnOfRefusal()
 	db.env.Primary = db.env.NewSource(p)

@@ -29,8 +29,9 @@ type Event struct {
 	// Label is the lease's route or set name, or "" if it has neither. It never comes from a request's path.
 	Label    string
 	Duration time.Duration
-	Err      error  // an engine's error may quote data; dberrors.Code gives what is safe to export
-	Replica  string // the host and port of the replica that answered a statement, or "" for the primary
+	LockWait time.Duration // for which a statement or a boundary waited for SQLite's write lock
+	Err      error         // an engine's error may quote data; dberrors.Code gives what is safe to export
+	Replica  string        // the host and port of the replica that answered a statement, or "" for the primary
 
 	query string
 	mask  func(string) string

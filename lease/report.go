@@ -48,7 +48,7 @@ func (l listener) Ended(home *core.Lease) {
 
 // report counts a call that has reached the database, and tells the observers.
 func (c *call) report(err error) {
-	db, e := c.db, Event{Kind: EventBoundary, Duration: c.Took, Err: err}
+	db, e := c.db, Event{Kind: EventBoundary, Duration: c.Took, LockWait: c.LockWait, Err: err}
 	switch {
 	case c.Op.IsStatement():
 		db.counters[c.ran.Slot()].statements.Add(1)

@@ -61,6 +61,10 @@ func (db *DB) Totals(ctx context.Context) Totals {
 type Waiter struct {
 	Name   string
 	Waited time.Duration
+	// NextWriter means that its turn to write has come, and it waits for a connection to do so.
+	NextWriter bool
+	// OtherProcess means that it waits for another process to give up the write lock.
+	OtherProcess bool
 }
 
 // Waiters lists the leases that wait for a connection, longest first.
@@ -70,7 +74,7 @@ func (db *DB) Waiters() []Waiter {
 
 func longestFirst(queue []lender.Waiter) (waiters []Waiter) {
 	for _, w := range queue {
-		waiters = append(waiters, Waiter{w.Borrower.Name(), w.Waited})
+		waiters = append(waiters, Waiter{w.Borrower.Name(), w.Waited, w.Writer, w.Elsewhere})
 	}
 	slices.SortFunc(waiters, func(a, b Waiter) int { return cmp.Compare(b.Waited, a.Waited) })
 	return waiters

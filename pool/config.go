@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/dblease/dblease/internal/dburl"
 	"github.com/dblease/dblease/internal/env"
 	"github.com/dblease/dblease/internal/sqltext"
 )
@@ -24,7 +25,7 @@ const (
 // Config describes a pool. A zero field means its default, and a negative timeout means do not wait.
 // Open copies it, so later changes have no effect.
 type Config struct {
-	// URL names the database (DATABASE_URL). It is required.
+	// URL names the database (DATABASE_URL). It is required, except by postgres.Open.
 	URL string
 	// Size is the most connections that the pool opens (DATABASE_POOL_SIZE, 8).
 	Size int
@@ -46,7 +47,7 @@ type Config struct {
 	// is not cached, but it does not pin its connection or outdate any cache. Write each as in SQL: name or schema.name.
 	ReadOnlyFunctions []string
 	// Replicas holds the URLs of PostgreSQL's streaming standbys, each of which gets Size connections
-	// (DATABASE_POOL_REPLICAS, separated by white space).
+	// (DATABASE_POOL_REPLICAS, separated by white space or commas).
 	Replicas []string
 	// ReplicaLag lets a replica's answer be this much out of date (DATABASE_POOL_REPLICA_LAG_MS, none). With none, it includes
 	// every write that had been acknowledged when its request began.
@@ -73,9 +74,11 @@ func ConfigFromEnv() (Config, error) {
 		ReclaimIdle: millis("DATABASE_POOL_RECLAIM_MS", 0),
 		ReplicaLag:  millis("DATABASE_POOL_REPLICA_LAG_MS", 0),
 	}
-	if replicas := strings.Fields(os.Getenv("DATABASE_POOL_REPLICAS")); len(replicas) > 0 {
-		cfg.Replicas = replicas
+	replicas, bad := dburl.Split(os.Getenv("DATABASE_POOL_REPLICAS"))
+	if bad != nil {
+		return cfg, fmt.Errorf("dblease: DATABASE_POOL_REPLICAS: %w", bad)
 	}
+	cfg.Replicas = replicas
 	return cfg, err
 }
 
@@ -92,10 +95,19 @@ func (c Config) Resolve() (Config, error) {
 	case c.ReclaimIdle < 0:
 		return c, fmt.Errorf("dblease: DATABASE_POOL_RECLAIM_MS (Config.ReclaimIdle) is %v; want 0 (off) or more",
 			c.ReclaimIdle)
-	case c.ReplicaLag != 0 && c.ReplicaLag < time.Millisecond:
-		return c, errors.New("dblease: DATABASE_POOL_REPLICA_LAG_MS (Config.ReplicaLag) is too small; want 0 (none), or 1 ms or more")
+	case c.ReplicaLag < 0:
+		return c, fmt.Errorf("dblease: DATABASE_POOL_REPLICA_LAG_MS (Config.ReplicaLag) is %v; want 0 (none) or more", c.ReplicaLag)
 	case c.Shards < 0:
 		return c, fmt.Errorf("dblease: Config.Shards is %d; want 0 (the default) or more", c.Shards)
+	}
+	err := cmp.Or(
+		env.CheckUnit("Config.Timeout", c.Timeout, time.Millisecond),
+		env.CheckUnit("Config.BusyTimeout", c.BusyTimeout, time.Millisecond),
+		env.CheckUnit("Config.ReplicaLag", c.ReplicaLag, time.Millisecond),
+		env.CheckUnit("Config.ReclaimIdle", c.ReclaimIdle, 10*time.Microsecond),
+	)
+	if err != nil {
+		return c, err
 	}
 	for i, text := range c.ReadOnlyFunctions {
 		if _, ok := sqltext.Postgres.ParseName(text); !ok {

@@ -105,6 +105,10 @@ func (b *benchCommand) Run(ctx context.Context, out io.Writer, command *kong.Con
 	if page == nil {
 		return err
 	}
+	if _, missing := os.Stat(b.HTML); report.Interrupted && (missing == nil || len(report.Results) == 0) {
+		fmt.Fprintf(os.Stderr, "dblease: the sweep was interrupted, so %s is left as it was\n", b.HTML)
+		return err
+	}
 	if err := cmp.Or(report.WriteHTML(page), page.Chmod(0o644), page.Close()); err != nil {
 		return err
 	}

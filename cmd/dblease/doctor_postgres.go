@@ -63,7 +63,40 @@ func (c *checkup) postgres(ctx context.Context) error {
 		c.advise("%d processes with pools of %d need %d connections, but max_connections allows %d. Lower "+
 			"DATABASE_POOL_SIZE, or use PgBouncer.", c.processes, c.cfg.Size, total, limit)
 	}
-	return cmp.Or(c.serverSettings(ctx, db), c.doubts(ctx, db, p))
+	return cmp.Or(c.serverSettings(ctx, db), c.rowSecurity(ctx, db), c.doubts(ctx, db, p))
+}
+
+// rowSecurity says whether policies bind the role with which a context that has no tenant runs.
+func (c *checkup) rowSecurity(ctx context.Context, db *lease.DB) error {
+	type role struct {
+		Name    string
+		Exempt  bool
+		Skipped int // the tables whose policies do not bind it
+		Example string
+	}
+	r, err := lease.Get[role](ctx, db, `SELECT current_user::text AS name,
+		(SELECT rolsuper OR rolbypassrls FROM pg_catalog.pg_roles WHERE rolname = current_user) AS exempt,
+		count(*) AS skipped, coalesce(min(oid::regclass::text), '') AS example
+		FROM pg_catalog.pg_class WHERE relrowsecurity AND NOT pg_catalog.row_security_active(oid)`)
+	if err != nil {
+		return err
+	}
+	why := "owns them, and they lack FORCE ROW LEVEL SECURITY"
+	switch {
+	case r.Exempt:
+		why = "is a superuser or has BYPASSRLS"
+		c.fact("row-level security", fmt.Sprintf("skipped, since the role %q %s", r.Name, why))
+	case r.Skipped > 0:
+		c.fact("row-level security", fmt.Sprintf("skipped on the tables that the role %q owns", r.Name))
+	default:
+		c.fact("row-level security", fmt.Sprintf("binds the role %q", r.Name))
+	}
+	if r.Skipped > 0 {
+		c.advise("The role %q skips row-level security on %d of the tables that have it, such as %q, because it %s. A statement with no "+
+			"tenant would see every tenant's rows. Connect as another role, or have WithSettings refuse a context with no tenant.",
+			r.Name, r.Skipped, r.Example, why)
+	}
+	return nil
 }
 
 func (c *checkup) serverSettings(ctx context.Context, db *lease.DB) error {

@@ -121,7 +121,8 @@ func TestCtrlCPrintsWhatItHasAndDropsTheTable(t *testing.T) {
 				"SELECT tablename FROM pg_tables WHERE schemaname = 'public'")))
 			return names
 		}
-		p := start(t, "DATABASE_URL="+url, "bench", "--duration=3s", "--writes=0.1", "--clients=4")
+		page := file(t, "a good report")
+		p := start(t, "DATABASE_URL="+url, "bench", "--duration=3s", "--writes=0.1", "--clients=4", "--html", page)
 		seen := map[string]bool{}
 		testdb.Until(t, "the second size has begun", func() bool {
 			for _, name := range tables() {
@@ -132,6 +133,9 @@ func TestCtrlCPrintsWhatItHasAndDropsTheTable(t *testing.T) {
 		require.NoError(t, p.Process.Signal(os.Interrupt))
 		require.Regexp(t, `(?s)\n +1 +\d+ .*partial`, p.wait(t, exitInterrupted))
 		require.Empty(t, tables())
+		kept, err := os.ReadFile(page)
+		require.NoError(t, err)
+		require.Equal(t, "a good report", string(kept))
 	})
 }
 
@@ -236,6 +240,17 @@ func TestDoctorOnPostgres(t *testing.T) {
 	require.NotContains(t, text, "harmless")
 	require.Regexp(t, "(?s)lock_timeout +2s.*need 8000 connections, but max_connections.*statement_timeout is 0", text)
 	require.NotRegexp(t, "hunter2|lock_timeout is|stands in front", text)
+}
+
+func TestDoctorSaysWhenTheRoleSkipsRowSecurity(t *testing.T) {
+	t.Parallel()
+	owner, other := testdb.Role(t), testdb.Role(t)
+	url := testdb.Postgres.URL(t)
+	testdb.Admin(t, url, "CREATE TABLE notes (); ALTER TABLE notes ENABLE ROW LEVEL SECURITY; ALTER TABLE notes OWNER TO "+owner)
+	doctor := func(url string) string { return start(t, "DATABASE_URL="+url, "doctor").wait(t, 0) }
+	require.Regexp(t, `skips row-level security on 1 .*"notes", because it is a superuser`, doctor(url))
+	require.Regexp(t, "skips row-level security .* because it owns them", doctor(testdb.With(url, "role="+owner)))
+	require.NotContains(t, doctor(testdb.With(url, "role="+other)), "skip")
 }
 
 func TestDoctorOnReplicas(t *testing.T) {

@@ -53,15 +53,15 @@ func TestPages(t *testing.T) {
 		require.Equal(t, 2, strings.Count(call(200, "GET", "/posts", ""), "by Guest writer"))
 		require.EqualValues(t, 3, db.LeaseStats().CacheHits)
 		call(303, "POST", "/posts/2/comments", "body=<b>it's")
-		require.Contains(t, call(200, "GET", "/posts/2", ""), "<li>&lt;b&gt;it&#39;s</li>")
+		require.Contains(t, call(200, "GET", "/posts/2", ""), `<li id="comment-2">&lt;b&gt;it&#39;s</li>`)
 		call(303, "POST", "/posts/1/comments", "body="+strings.Repeat("a%0D%0A", 999)+"ab") // 2,000 as a browser counts
 		call(400, "POST", "/posts/2/comments", "body=%00")
 		require.Contains(t, call(400, "POST", "/posts", "title=&body=keep+me"), ">keep me</textarea>")
 		for _, text := range []string{"once", "once", "again"} { // the last is the same form after the Back button
 			call(303, "POST", "/posts", "token=t&body=b&title="+text)
 		}
-		require.Regexp(t, `(?s)/6">once<.*/7">again<`, call(200, "GET", "/posts", ""))
-		call(404, "POST", "/posts/99999999999/comments", "body=x")
+		require.Regexp(t, `(?s)/7">again<.*/6">once<`, call(200, "GET", "/posts", ""))
+		require.Contains(t, call(404, "POST", "/posts/99999999999/comments", "body=keep+me"), ">keep me</textarea>")
 		call(404, "GET", "/posts/x", "")
 
 		_, held, err := db.Acquire(t.Context(), "hog")

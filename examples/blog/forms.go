@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
+	"database/sql"
 	"errors"
 	"fmt"
 	"net/http"
@@ -12,6 +13,7 @@ import (
 	"unicode/utf8"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/lease"
 )
 
 // form is the form for a post or a comment. Its token tells a second click from a second comment with the same text.
@@ -50,38 +52,55 @@ func check(name, text string, limit int) (problem string) {
 	return ""
 }
 
-// submit handles a form. It calls save once however often the same form is sent, and hands back a form that it refuses.
+// submit handles a form. If it cannot be saved, for whatever reason, the form comes back with its text.
 func (b *blog) submit(save func(*http.Request, form) (int64, error)) http.Handler {
 	return http.NewCrossOriginProtection().Handler(handler(func(w http.ResponseWriter, r *http.Request) error {
 		f := readForm(w, r)
 		if f.Problem != "" {
 			return b.refuse(w, http.StatusBadRequest, f)
 		}
-		var id int64
-		digest := fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q", f)))
-		err := b.db.InTx(r.Context(), nil, func(ctx context.Context) (err error) {
-			// A second click waits here for the first to commit, and then gets the ID that the first has stored.
-			const claim = `INSERT INTO submissions VALUES ($1, 0)
-				ON CONFLICT (digest) DO UPDATE SET post_id = submissions.post_id RETURNING post_id`
-			err = b.db.GetContext(ctx, &id, claim, digest)
-			if err != nil || id != 0 {
-				return err
-			}
+		next, err := b.saveOnce(r, f, save)
+		if err == nil {
+			http.Redirect(w, r, next, http.StatusSeeOther)
+			return nil
+		}
+		logFailure(r, err)
+		status := http.StatusInternalServerError
+		f.Problem = "The blog could not save this. Please try again."
+		if errors.Is(err, sql.ErrNoRows) {
+			status = http.StatusNotFound
+			f.Problem = "That post does not exist."
+		} else if dberrors.Retryable(err) {
+			status = http.StatusServiceUnavailable
+			f.Problem = "The blog is too busy to save this. Please try again."
+		}
+		return b.refuse(w, status, f)
+	}))
+}
+
+// saveOnce calls save once however often the same form is sent, and returns the address of what it has saved.
+func (b *blog) saveOnce(r *http.Request, f form, save func(*http.Request, form) (int64, error)) (address string, err error) {
+	digest := fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q", f)))
+	err = b.db.InTx(r.Context(), nil, func(ctx context.Context) error {
+		// A second click waits here for the first to commit, and then gets the ID that the first has stored.
+		const claim = `INSERT INTO submissions VALUES ($1, 0)
+			ON CONFLICT (digest) DO UPDATE SET post_id = submissions.post_id RETURNING post_id`
+		id, err := lease.Get[int64](ctx, b.db, claim, digest)
+		if err == nil && id == 0 {
 			id, err = save(r.WithContext(ctx), f)
 			if err == nil {
 				_, err = b.db.ExecContext(ctx, "UPDATE submissions SET post_id = $1 WHERE digest = $2", id, digest)
 			}
+		}
+		address = fmt.Sprint("/posts/", id)
+		if err != nil || f.IsPost() {
 			return err
-		})
-		if errors.Is(err, dberrors.ErrConnectionTimeout) || errors.Is(err, dberrors.ErrBusy) {
-			f.Problem = "The blog is too busy to save this. Please try again."
-			return b.refuse(w, http.StatusServiceUnavailable, f)
 		}
-		if err == nil {
-			http.Redirect(w, r, fmt.Sprint("/posts/", id), http.StatusSeeOther)
-		}
+		comment, err := lease.Get[int64](ctx, b.db, "SELECT max(id) FROM comments WHERE post_id = $1 AND body = $2", id, f.Body)
+		address += fmt.Sprint("#comment-", comment)
 		return err
-	}))
+	})
+	return address, err
 }
 
 func (b *blog) refuse(w http.ResponseWriter, status int, f form) error {

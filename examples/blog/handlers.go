@@ -69,19 +69,24 @@ func (h handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case errors.Is(err, sql.ErrNoRows):
 		http.NotFound(w, r)
 	default:
-		// dblease logs a full pool itself, at a rate that overload cannot raise.
-		if r.Context().Err() == nil && !errors.Is(err, dberrors.ErrConnectionTimeout) {
-			slog.Error("request failed", "route", r.Pattern, "error", err)
-		}
+		logFailure(r, err)
 		lease.ServeError(w, err)
 	}
 }
 
+func logFailure(r *http.Request, err error) {
+	// dblease logs a full pool itself, at a rate that overload cannot raise.
+	expected := errors.Is(err, dberrors.ErrConnectionTimeout) || errors.Is(err, sql.ErrNoRows)
+	if r.Context().Err() == nil && !expected {
+		slog.Error("request failed", "route", r.Pattern, "error", err)
+	}
+}
+
 func (b *blog) list(w http.ResponseWriter, r *http.Request) error {
-	after, _ := strconv.ParseInt(r.FormValue("after"), 10, 64) // 0 on the first page
+	before, _ := strconv.ParseInt(r.FormValue("before"), 10, 64) // 0 on the first page
 	page := page{Title: "Blog", Form: newForm("/posts")}
-	const query = "SELECT * FROM posts WHERE id > $1 ORDER BY id LIMIT $2"
-	if err := b.db.SelectContext(r.Context(), &page.Posts, query, after, postsPerPage+1); err != nil {
+	const query = "SELECT * FROM posts WHERE id < $1 ORDER BY id DESC LIMIT $2"
+	if err := b.db.SelectContext(r.Context(), &page.Posts, query, cmp.Or(before, math.MaxInt64), postsPerPage+1); err != nil {
 		return err
 	}
 	if len(page.Posts) > postsPerPage { // the extra row shows that there is another page
@@ -118,10 +123,9 @@ func (b *blog) show(w http.ResponseWriter, r *http.Request) error {
 }
 
 // addPost and addComment run in a transaction, and return the ID of the post to show next.
-func (b *blog) addPost(r *http.Request, f form) (id int64, err error) {
+func (b *blog) addPost(r *http.Request, f form) (int64, error) {
 	const insert = "INSERT INTO posts (author_id, title, body) SELECT min(id), $1, $2 FROM authors RETURNING id"
-	err = b.db.GetContext(r.Context(), &id, insert, f.Title, f.Body)
-	return id, err
+	return lease.Get[int64](r.Context(), b.db, insert, f.Title, f.Body)
 }
 
 func (b *blog) addComment(r *http.Request, f form) (int64, error) {
@@ -142,8 +146,7 @@ func (b *blog) findPost(r *http.Request) (p post, err error) {
 	if err != nil {
 		return p, sql.ErrNoRows
 	}
-	err = b.db.GetContext(r.Context(), &p, "SELECT * FROM posts WHERE id = $1", id)
-	return p, err
+	return lease.Get[post](r.Context(), b.db, "SELECT * FROM posts WHERE id = $1", id)
 }
 
 func (b *blog) findAuthor(r *http.Request, p *post) error {

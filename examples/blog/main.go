@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/dblease/dblease"
+	"github.com/dblease/dblease/lease/jobs"
 	"github.com/dblease/dblease/lease/leasedebug"
 	"github.com/dblease/dblease/pool"
 )
@@ -45,10 +46,15 @@ func run() error {
 		return err
 	}
 	defer db.Close() // for the early returns; it is safe to repeat
-	if err := migrate(ctx, db); err != nil {
+	var runner *jobs.Runner
+	var notify *jobs.Kind[int64]
+	err = db.Run(ctx, "start-up", func(ctx context.Context) error { // the debug page shows this name
+		if err := migrate(ctx, db); err != nil {
+			return err
+		}
+		runner, notify, err = setUpJobs(ctx, db)
 		return err
-	}
-	runner, notify, err := setUpJobs(ctx, db)
+	})
 	if err != nil {
 		return err
 	}

@@ -51,6 +51,9 @@ func Parse(text string) (URL, error) {
 	case "postgres", "postgresql":
 		u.Backend = Postgres
 	default:
+		if err := firstOf(text, serverName); err != nil && !strings.Contains(text, "://") {
+			return u, err
+		}
 		return u, fmt.Errorf("dblease: DATABASE_URL has the unknown scheme %q; want sqlite:, sqlite3:, file:, "+
 			"postgres://, postgresql://, a file's path or a PostgreSQL keyword string", u.Scheme)
 	}

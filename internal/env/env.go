@@ -1,4 +1,4 @@
-// Package env reads whole numbers from environment variables, with errors that say what is accepted.
+// Package env reads and checks the numbers in settings, with errors that say what is accepted.
 package env
 
 import (
@@ -6,6 +6,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/dblease/dblease/internal/dburl"
 )
@@ -24,4 +25,13 @@ func Int(name, unit string, lowest, highest int) (n int, set bool, err error) {
 			name, dburl.Redact(text), unit, lowest, highest)
 	}
 	return n, true, nil
+}
+
+// CheckUnit refuses a positive duration below the shortest that makes sense, since that is a bare number whose unit was left out.
+func CheckUnit(name string, d, shortest time.Duration) error {
+	if d <= 0 || d >= shortest {
+		return nil
+	}
+	return fmt.Errorf("dblease: %s is %v, since a time.Duration counts nanoseconds; want %v or more, such as %[4]d * time.Millisecond",
+		name, d, shortest, int64(d))
 }

@@ -36,8 +36,9 @@ type Ticket struct {
 	// Urgent marks a caller whose own code may hold another slot, which it will not give up until this one is served.
 	Urgent bool
 
-	// Blocked is set while the borrower waits for a lock, for those who list the holders.
-	Blocked atomic.Bool
+	// These are only for reports.
+	wait     atomic.Int32 // a Wait
+	LockWait atomic.Int64 // for how long it has waited for the write lock, since the borrower last took this figure
 
 	// These belong to whoever calls Take and Return, and to the lender while that caller waits.
 	slot  int

@@ -37,13 +37,29 @@ func (l *Lender) Free() int { return l.free.Len() }
 // TicketOf returns the ticket that holds a slot, or nil.
 func (l *Lender) TicketOf(slot int) *Ticket { return l.slots[slot].ticket.Load() }
 
+// Wait is something that a borrower waits for, which its own state does not show.
+type Wait int32
+
+// The waits.
+const (
+	ForNothing     Wait = iota
+	ForWriteLock        // SQLite's
+	ForSlotToWrite      // its turn to write has come, and it needs a connection
+	ForOwnSync          // its transaction is over, and must reach the disk
+	ForOthersSync       // it has read a commit that must reach the disk
+)
+
+// Await records what the borrower waits for from now on.
+func (t *Ticket) Await(w Wait) { t.wait.Store(int32(w)) }
+
+// Waits returns what Await has recorded.
+func (t *Ticket) Waits() Wait { return Wait(t.wait.Load()) }
+
 // Holders describes all who hold a slot but the given one, longest held first.
 func (l *Lender) Holders(except Borrower) (holders []dberrors.Holder) {
 	for slot := range l.slots {
 		if t := l.TicketOf(slot); t != nil && t.Borrower != except {
-			described := t.Borrower.Describe()
-			described.Blocked = t.Blocked.Load()
-			holders = append(holders, described)
+			holders = append(holders, t.Borrower.Describe())
 		}
 	}
 	slices.SortFunc(holders, func(a, b dberrors.Holder) int { return cmp.Compare(b.Held, a.Held) })
@@ -52,8 +68,10 @@ func (l *Lender) Holders(except Borrower) (holders []dberrors.Holder) {
 
 // Waiter is a borrower that waits for a slot.
 type Waiter struct {
-	Borrower Borrower
-	Waited   time.Duration
+	Borrower  Borrower
+	Waited    time.Duration
+	Writer    bool // its turn to write has come
+	Elsewhere bool // another process has what it waits for
 }
 
 // Waiters lists the queue.
@@ -62,7 +80,7 @@ func (l *Lender) Waiters() (waiters []Waiter) {
 	defer l.mu.Unlock()
 	now := l.Now()
 	for w := l.head; w != nil; w = w.next {
-		waiters = append(waiters, Waiter{w.ticket.Borrower, now - w.since})
+		waiters = append(waiters, Waiter{Borrower: w.ticket.Borrower, Waited: now - w.since, Writer: w.ticket.Waits() == ForSlotToWrite})
 	}
 	return waiters
 }

@@ -15,10 +15,14 @@ import (
 	"github.com/dblease/dblease/internal/lender"
 )
 
+// surelyContested is longer than it takes to get the engine's lock when that is free, even on a busy machine.
+const surelyContested = 20 * time.Millisecond
+
 // Lock is the right to write. Goroutines may share it.
 type Lock struct {
 	queue      *lender.Lender
 	contending atomic.Pointer[Place] // it has this lock, and waits for another process to give up the engine's
+	contested  atomic.Int64          // since when
 }
 
 // New returns a free lock.
@@ -58,9 +62,8 @@ func (p *Place) Wait(ctx context.Context) error {
 	if p.ready {
 		return nil
 	}
-	p.writer.Blocked.Store(true)
-	err := p.lock.queue.Take(ctx, &p.ticket, lender.Ask{Since: p.since, Rank: lender.ByRequest})
-	p.writer.Blocked.Store(false)
+	var err error
+	p.blocked(func() { err = p.lock.queue.Take(ctx, &p.ticket, lender.Ask{Since: p.since, Rank: lender.ByRequest}) })
 	p.ready = err == nil
 	p.got = p.lock.queue.Now()
 	if timeout, ok := errors.AsType[*dberrors.ConnectionTimeout](err); ok {
@@ -89,11 +92,19 @@ func (p *Place) Leave() {
 
 // Contend runs take, which waits for the engine's own lock. Meanwhile the place is listed as a waiter, and not as the owner.
 func (p *Place) Contend(take func()) {
-	p.writer.Blocked.Store(true)
-	defer p.writer.Blocked.Store(false)
+	p.lock.contested.Store(int64(p.lock.queue.Now()))
 	p.lock.contending.Store(p)
 	defer p.lock.contending.Store(nil)
-	take()
+	p.blocked(take)
+}
+
+// blocked runs wait, and puts that on the writer's record.
+func (p *Place) blocked(wait func()) {
+	began := p.lock.queue.Now()
+	p.writer.Await(lender.ForWriteLock)
+	defer p.writer.Await(lender.ForNothing)
+	wait()
+	p.writer.LockWait.Add(int64(p.lock.queue.Now() - began))
 }
 
 // Owner describes the writer that has the lock. It returns nil if the lock is free, or another process may have it.
@@ -109,7 +120,8 @@ func (l *Lock) Owner() *dberrors.Holder {
 func (l *Lock) Waiters() []lender.Waiter {
 	waiters := l.queue.Waiters()
 	if p := l.contending.Load(); p != nil {
-		waiters = append(waiters, lender.Waiter{Borrower: p.ticket.Borrower, Waited: p.Age()})
+		elsewhere := l.queue.Now()-time.Duration(l.contested.Load()) > surelyContested
+		waiters = append(waiters, lender.Waiter{Borrower: p.ticket.Borrower, Waited: p.Age(), Elsewhere: elsewhere})
 	}
 	return waiters
 }

@@ -35,7 +35,7 @@ func TestAPlaceThatLetsItsTurnPassKeepsItsAgeAndItsTimeout(t *testing.T) {
 		bWaits := b.start(t)
 		c := l.join("c")
 		c.start(t)
-		require.True(t, a.Ready() && b.writer.Blocked.Load())
+		require.True(t, a.Ready() && b.writer.Waits() == lender.ForWriteLock)
 		a.Pass()
 		require.NoError(t, <-bWaits)
 

@@ -46,7 +46,11 @@ func (c Config) resolve() (Config, error) {
 		return c, fmt.Errorf("dblease: the jobs' PollInterval is %v and Backoff %v; want neither below 0",
 			c.PollInterval, c.Backoff)
 	case c.ClaimTimeout < 10*time.Millisecond:
-		return c, fmt.Errorf("dblease: the jobs' ClaimTimeout is %v; want 10ms or more", c.ClaimTimeout)
+		return c, fmt.Errorf("dblease: the jobs' ClaimTimeout is %v; want 10 * time.Millisecond or more", c.ClaimTimeout)
 	}
-	return c, nil
+	return c, cmp.Or(
+		env.CheckUnit("the jobs' PollInterval", c.PollInterval, time.Millisecond),
+		env.CheckUnit("the jobs' Grace", c.Grace, time.Millisecond),
+		env.CheckUnit("the jobs' Backoff", c.Backoff, time.Millisecond),
+	)
 }

@@ -53,7 +53,7 @@ func TestDrainStopsWithItsContextOrItsQueue(t *testing.T) {
 func TestAroundWrapsEachAttemptAndDecidesIt(t *testing.T) {
 	eachQueue(t, func(t *testing.T, f *fixture) {
 		type mark struct{}
-		r := f.runner(Config{Backoff: time.Nanosecond})
+		r := f.runner(Config{})
 		carryTenant(r)
 		var steps []string
 		r.Around(func(ctx context.Context, job Job, run func(context.Context) error) error {

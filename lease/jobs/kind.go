@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 	"unicode/utf8"
+
+	"github.com/dblease/dblease/internal/env"
 )
 
 const maxName = 200
@@ -69,7 +71,7 @@ func (k *Kind[T]) Timeout(d time.Duration) *Kind[T] {
 		if d < 0 {
 			return fmt.Errorf("dblease: the Timeout of the job %q is %v; want 0 or more", k.name, d)
 		}
-		return nil
+		return env.CheckUnit(fmt.Sprintf("the Timeout of the job %q", k.name), d, time.Millisecond)
 	})
 }
 

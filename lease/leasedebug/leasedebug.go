@@ -38,7 +38,7 @@ type Handler struct {
 
 // New returns a handler, which needs its Option passed to the DB.
 func New() *Handler {
-	funcs := template.FuncMap{"span": span}
+	funcs := template.FuncMap{"span": span, "grouped": grouped}
 	return &Handler{page: template.Must(template.New("").Funcs(funcs).Parse(page)), routes: map[string]*route{}}
 }
 
@@ -82,6 +82,8 @@ func (h *Handler) observe(_ context.Context, e lease.Event) {
 	case lease.EventBoundary:
 		r.InDatabase += millis(e.Duration)
 	}
+	r.LockWait += millis(e.LockWait)
+	r.Wait += millis(e.LockWait)
 	if e.Err != nil {
 		r.Errors++
 	}

@@ -14,11 +14,12 @@ import (
 // What the page shows, which is also its JSON form. Times are in milliseconds.
 type (
 	view struct {
+		Made       time.Time  `json:"made"`
 		Backend    string     `json:"backend"`
 		Size       int        `json:"size"`
 		Open       int        `json:"open"`
 		InUse      int        `json:"in_use"`
-		Waiting    int        `json:"waiting"`
+		Waiting    int        `json:"waiting"` // for a connection
 		Checkouts  uint64     `json:"checkouts"`
 		Timeouts   uint64     `json:"timeouts"`
 		Shed       uint64     `json:"shed"`
@@ -33,17 +34,20 @@ type (
 		Routes     []route    `json:"routes"`
 	}
 	holder struct {
-		Name    string  `json:"name"`
-		Held    float64 `json:"held_ms"`
-		Idle    float64 `json:"idle_ms"`
-		InTx    bool    `json:"in_tx"`
-		LastSQL string  `json:"last_sql"`
-		Pinned  string  `json:"pinned"`
-		Blocked bool    `json:"waits_for_write_lock"`
+		Name     string  `json:"name"`
+		Held     float64 `json:"held_ms"`
+		Idle     float64 `json:"idle_ms"`
+		InTx     bool    `json:"in_tx"`
+		LastSQL  string  `json:"last_sql"`
+		Pinned   string  `json:"pinned"`
+		Blocked  bool    `json:"waits_for_write_lock"`
+		WaitsFor string  `json:"waits_for"`
 	}
 	writeLock struct {
-		Owner   *holder  `json:"owner"`
-		Waiters []waiter `json:"waiters"`
+		Owner        *holder  `json:"owner"`
+		OtherProcess bool     `json:"other_process_has_it"`
+		NextWriter   string   `json:"next_writer_waits_for_connection"` // its name, or ""
+		Waiters      []waiter `json:"waiters"`
 	}
 	replica struct {
 		Name    string  `json:"name"`
@@ -64,7 +68,8 @@ type (
 		Statements int64   `json:"statements"`
 		CacheHits  int64   `json:"cache_hits"`
 		Errors     int64   `json:"errors"`
-		Wait       float64 `json:"wait_ms"`
+		Wait       float64 `json:"wait_ms"`      // for a connection or for the write lock
+		LockWait   float64 `json:"lock_wait_ms"` // the part that was for the lock
 		InDatabase float64 `json:"database_ms"`
 		Held       float64 `json:"held_ms"`
 	}
@@ -86,12 +91,13 @@ func span(ms float64) string {
 func percent(part, whole uint64) float64 { return 100 * float64(part) / float64(max(whole, 1)) }
 
 func newView(db *lease.DB, routes []route) *view {
-	s := db.LeaseStats()
+	s, waiters := db.LeaseStats(), db.Waiters()
 	v := &view{
+		Made:    time.Now(),
 		Backend: db.Info().Backend, Size: s.Size, Open: s.Open, InUse: s.InUse, Waiting: s.Waiting, Checkouts: s.Checkouts,
 		Timeouts: s.Timeouts, Shed: s.Shed, Busy: s.Busy, Statements: s.Statements, CacheHits: s.CacheHits,
 		HitRate: percent(s.CacheHits, s.CacheHits+s.Statements),
-		Holders: []holder{}, Waiters: newWaiters(db.Waiters()), Routes: routes,
+		Holders: []holder{}, Waiters: newWaiters(waiters), Routes: routes,
 	}
 	for _, x := range db.Holders() {
 		v.Holders = append(v.Holders, newHolder(x))
@@ -105,17 +111,26 @@ func newView(db *lease.DB, routes []route) *view {
 		v.Replicas = append(v.Replicas, replica{x.Name, x.Problem, millis(x.Lag), x.InUse, x.Reads, percent(x.Reads, s.Statements)})
 	}
 	if v.Backend == dburl.SQLite {
-		owner, waiters := db.WriteLock()
-		v.WriteLock = (&writeLock{Waiters: newWaiters(waiters)})
-		if owner != nil {
-			v.WriteLock.Owner = new(newHolder(*owner))
-		}
+		v.WriteLock = newWriteLock(db, waiters)
 	}
 	return v
 }
 
+func newWriteLock(db *lease.DB, forConnections []lease.Waiter) *writeLock {
+	owner, waiters := db.WriteLock()
+	lock := &writeLock{Waiters: newWaiters(waiters)}
+	lock.OtherProcess = slices.ContainsFunc(waiters, func(w lease.Waiter) bool { return w.OtherProcess })
+	if i := slices.IndexFunc(forConnections, func(w lease.Waiter) bool { return w.NextWriter }); i >= 0 {
+		lock.NextWriter = forConnections[i].Name
+	}
+	if owner != nil && owner.Held > 0 { // with no connection, it is only next
+		lock.Owner = new(newHolder(*owner))
+	}
+	return lock
+}
+
 func newHolder(x dberrors.Holder) holder {
-	return holder{x.Name, millis(x.Held), millis(x.Idle), x.InTx, x.LastSQL, x.Pinned, x.Blocked}
+	return holder{x.Name, millis(x.Held), millis(x.Idle), x.InTx, x.LastSQL, x.Pinned, x.Blocked, x.WaitsFor}
 }
 
 func newWaiters(list []lease.Waiter) []waiter {
@@ -124,4 +139,31 @@ func newWaiters(list []lease.Waiter) []waiter {
 		waiters[i] = waiter{x.Name, millis(x.Waited)}
 	}
 	return waiters
+}
+
+// group is the waiters that have one name. Its time is the longest of theirs.
+type group struct {
+	waiter
+	Count int
+}
+
+// grouped keeps the order of the waiters, which is the longest first.
+func grouped(waiters []waiter) (groups []*group) {
+	byName := map[string]*group{}
+	for _, w := range waiters {
+		if byName[w.Name] == nil {
+			byName[w.Name] = &group{waiter: w}
+			groups = append(groups, byName[w.Name])
+		}
+		byName[w.Name].Count++
+	}
+	return groups
+}
+
+// AllWaiting counts those who wait for a connection or for the write lock. It is exported for the template.
+func (v *view) AllWaiting() int {
+	if v.WriteLock == nil {
+		return v.Waiting
+	}
+	return v.Waiting + len(v.WriteLock.Waiters)
 }

@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -47,6 +48,8 @@ type Option func(*options)
 type options struct {
 	configure   []func(*pgxpool.Config)
 	alwaysReset bool
+	from        *pgxpool.Config // or nil
+	isReplica   bool
 }
 
 // Configure lets fn change pgxpool's configuration: a tracer, TLS, lifetimes, or hooks. An AfterConnect hook also runs
@@ -59,12 +62,18 @@ func Configure(fn func(*pgxpool.Config)) Option {
 // connection state, though it is declared IMMUTABLE or STABLE.
 func WithAlwaysReset() Option { return func(o *options) { o.alwaysReset = true } }
 
-// Open makes a pool and one connection, so that a wrong address or password fails here.
+// Open makes a pool and one connection, so that a wrong address or password fails here. As with pgxpool, an empty URL leaves
+// everything to the PG* variables.
 func Open(ctx context.Context, cfg pool.Config, opts ...Option) (*Pool, error) {
 	var o options
 	for _, opt := range opts {
 		opt(&o)
 	}
+	cfg, err := o.adopt(cfg)
+	if err != nil {
+		return nil, err
+	}
+	cfg.URL = cmp.Or(strings.TrimSpace(cfg.URL), "postgres://")
 	p, err := openPrimary(ctx, cfg, o)
 	if err != nil {
 		return nil, err
@@ -89,6 +98,7 @@ func configure(cfg pool.Config, o options, epoch time.Time) (configured, error) 
 		return configured{}, err
 	}
 	setDefaults(config, cfg)
+	config = o.merge(config, cfg)
 	jitter, usualJitter := config.MaxConnLifetimeJitter, config.MaxConnLifetimeJitter == config.MaxConnLifetime/10
 	for _, fn := range o.configure {
 		fn(config)

@@ -52,6 +52,7 @@ func (p *Pool) addReplica(ctx context.Context, cfg pool.Config, url string, o op
 	cfg.Size = p.cfg.Size
 	cfg.Timeout = replicaTimeout
 	cfg.Replicas = nil
+	o.isReplica = true
 	r, err := configure(cfg, o, p.slots.Config().Epoch)
 	if err != nil {
 		return err

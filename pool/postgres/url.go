@@ -21,6 +21,8 @@ var knownSetting = regexp.MustCompile(`\b(port|ssl\w+|connect_timeout|target_ses
 // freeText finds the parameters of a URL in which an @ is to be expected.
 var freeText = regexp.MustCompile(`[?&](user|password|host|application_name|passfile|ssl\w+)=[^&]*`)
 
+var secondURL = regexp.MustCompile(`(?i)[\s,;]postgres(ql)?://`)
+
 // parseURL returns pgx's configuration and ours, resolved, each with what the other's part of the settings implies.
 func parseURL(given pool.Config) (*pgxpool.Config, pool.Config, error) {
 	cfg, err := given.Resolve()
@@ -29,6 +31,9 @@ func parseURL(given pool.Config) (*pgxpool.Config, pool.Config, error) {
 	}
 	u, err := dburl.ParseFor(dburl.Postgres, cfg.URL)
 	if err != nil {
+		return nil, cfg, err
+	}
+	if err := u.CheckText(); err != nil {
 		return nil, cfg, err
 	}
 	text := u.Rest
@@ -42,6 +47,9 @@ func parseURL(given pool.Config) (*pgxpool.Config, pool.Config, error) {
 	plain, err := pgx.ParseConfig(text)
 	if err != nil {
 		return nil, cfg, parseError(err)
+	}
+	if err := u.CheckParts(plain.Host, plain.User, plain.Database, plain.RuntimeParams); err != nil {
+		return nil, cfg, err
 	}
 	config, err := pgxpool.ParseConfig(text)
 	if err != nil {
@@ -82,6 +90,9 @@ func checkShape(rest string) error {
 		return errors.New("dblease: DATABASE_URL lacks // after its scheme; want postgres://user:password@host/name")
 	}
 	authority, path, _ := strings.Cut(rest, "/")
+	if secondURL.MatchString(rest) {
+		return errors.New("dblease: DATABASE_URL holds more than one URL; want only one")
+	}
 	if strings.Count(authority, "@") > 1 || strings.Contains(freeText.ReplaceAllString(path, ""), "@") {
 		return errors.New("dblease: DATABASE_URL has a misplaced @; in a user name, password or parameter, " +
 			"write @ as %40 and / as %2F")

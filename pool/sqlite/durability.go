@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/internal/sqltext"
 	"github.com/dblease/dblease/pool"
 )
@@ -138,7 +139,7 @@ func (c *conn) awaitSync(err error) error {
 	switch {
 	case debt == owesNothing || !c.follows:
 	case debt == owesSync || c.shared:
-		failure = c.pool.sync.wait() // never cancelled: the caller must learn the outcome
+		failure = c.waitAs(lender.ForOwnSync, c.pool.sync.wait) // never cancelled: the caller must learn the outcome
 	default:
 		failure = cmp.Or(c.pool.sync.check(), c.awaitTables(context.Background(), pool.AllTables()))
 	}
@@ -146,4 +147,13 @@ func (c *conn) awaitSync(err error) error {
 		return errors.Join(fmt.Errorf("%w: %w", dberrors.ErrOutcomeUnknown, failure), err)
 	}
 	return err
+}
+
+// waitAs runs wait, and meanwhile lets those who list the holders see what it is for.
+func (c *conn) waitAs(what lender.Wait, wait func() error) error {
+	if holder := c.pool.slots.TicketOf(c.slot); holder != nil {
+		holder.Await(what)
+		defer holder.Await(lender.ForNothing)
+	}
+	return wait()
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/dblease/dblease/internal/lender"
 	"github.com/dblease/dblease/internal/schema"
 	"github.com/dblease/dblease/pool"
 )
@@ -146,5 +147,5 @@ func (c *conn) awaitTables(ctx context.Context, tables pool.Tables) error {
 			return err // leaving WAL mode has synced everything
 		}
 	}
-	return c.pool.sync.waitForTables(ctx, tables)
+	return c.waitAs(lender.ForOthersSync, func() error { return c.pool.sync.waitForTables(ctx, tables) })
 }

@@ -34,6 +34,9 @@ func parseURL(text string) (*target, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := u.CheckNewFile(); err != nil {
+		return nil, err
+	}
 	_, query, _ := strings.Cut(u.Rest, "?")
 	t := &target{params: url.Values{}}
 	for part := range strings.SplitSeq(query, "&") {

@@ -57,7 +57,7 @@ func newCompiler(t *testing.T) *compiler {
 // check returns what is wrong with an example that starts at the given line of a page.
 func (c *compiler) check(page string, line int, example string) (problems []error) {
 	example = fmt.Sprintf("\n//line %s:%d\n%s", page, line, example)
-	if !strings.Contains(example, "\nfunc main()") {
+	if !strings.Contains(example, "\nfunc ") {
 		example = "func _() error {" + example + "return nil\n}"
 	}
 	file, err := parser.ParseFile(c.files, "surroundings.go", c.surroundings+example, 0)

@@ -54,8 +54,9 @@ func TestTheBlog(t *testing.T) {
 			t.Log("every post and comment can be reached")
 			p.open(site)
 			require.Len(t, p.texts("h2"), 50)
+			require.Contains(t, p.texts("h2")[:3], "Post 55", "the newest come first")
 			p.load(chromedp.Click(next))
-			require.Equal(t, "Post 51", p.texts("h2")[0])
+			require.Contains(t, p.texts("h2"), "One connection a request")
 			p.open(site + "/posts/2")
 			comments := p.texts("li")
 			for len(p.texts(string(next))) > 0 {
@@ -94,9 +95,22 @@ func TestTheBlog(t *testing.T) {
 			p.load(chromedp.Click(button))
 			require.Equal(t, []string{"Twice", long[:4000]}, p.texts("li"))
 
+			t.Log("a save that fails gives the text back, and the next one jumps to the new comment")
+			p.open(site + "/posts")
+			p.load(chromedp.SendKeys(title, "Long"), chromedp.SetValue(body, strings.Repeat("A line\n", 99)), chromedp.Click(button))
+			db.MustExec("ALTER TABLE submissions RENAME TO away")
+			require.Equal(t, 500, p.load(chromedp.SetValue(body, "Keep me"), chromedp.Click(button)))
+			require.Equal(t, "Keep me", eval[string](p, "document.querySelector('textarea').value"))
+			db.MustExec("ALTER TABLE away RENAME TO submissions")
+			p.load(chromedp.Click(button))
+			require.Equal(t, "Keep me", p.text(":target"))
+			require.Less(t, eval[float64](p, "document.querySelector(':target').getBoundingClientRect().top"), float64(p.height))
+
 			t.Log("the debug page is one click away")
 			p.load(chromedp.Click(chromedp.CSS(`a[href="/debug/dblease"]`)))
 			require.Contains(t, p.text("#routes"), "POST /posts/{id}/comments")
+			require.Contains(t, p.text("#routes"), "start-up")
+			require.NotContains(t, p.text("body"), "is work that has no lease")
 		})
 	})
 }

@@ -81,7 +81,8 @@ func TestTheDebugPageExplainsAFullPool(t *testing.T) {
 		eachScreen(t, func(t *testing.T, p *tab) {
 			p.open(url)
 			p.seenAtOnce("#summary, .holder, #writers, #waiters")
-			require.Equal(t, "2 of 2 connections in use, 1 waiting", p.text("h1"))
+			require.Equal(t, "2 of 2 connections in use, "+b.Pick("2 waiting (1 for the write lock)", "1 waiting"), p.text("h1"))
+			require.Regexp(t, `^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d`, p.text("time"))
 			require.Regexp(t, `(?s)nightly import costs most.*The cache answered [1-9]\d%`, p.text("#summary"))
 			require.Regexp(t, `^nightly import, .* has sent nothing .* a transaction is open.\nUPDATE orders SET total = \?`, p.texts(".holder")[0])
 			require.Regexp(t, `^POST /orders, .* it has set connection state`, p.texts(".holder")[1])
@@ -94,6 +95,80 @@ func TestTheDebugPageExplainsAFullPool(t *testing.T) {
 				require.NotContains(t, p.text("body"), "write lock")
 			}
 		})
+	})
+}
+
+func TestTheDebugPageSaysWhereTheWriteLockIs(t *testing.T) {
+	eachScreen(t, func(t *testing.T, p *tab) {
+		address := testdb.SQLite.URL(t)
+		db, url := openWithPage(t, pool.Config{URL: address, Size: 2})
+		other, _ := openWithPage(t, pool.Config{URL: address})
+		db.MustExec("CREATE TABLE orders (id INT)")
+		says := func(text string) {
+			testdb.Until(t, "the page says "+text, func() bool { p.open(url); return strings.Contains(p.text("#summary"), text) })
+		}
+		says("No writer in this process has or wants the write lock")
+
+		var writers sync.WaitGroup
+		defer writers.Wait()
+		write := func(n int) {
+			for range n {
+				writers.Go(func() {
+					assert.NoError(t, db.Run(t.Context(), "POST /orders", func(ctx context.Context) error {
+						_, err := db.ExecContext(ctx, "INSERT INTO orders VALUES (1)")
+						return err
+					}))
+				})
+			}
+		}
+		tx := other.MustBegin()
+		defer func() { _ = tx.Rollback() }()
+		write(5)
+		says("Another process has the write lock, and 5 writers wait for it")
+		require.Contains(t, p.text("h1"), "5 waiting (5 for the write lock)")
+		require.Regexp(t, `^5 × POST /orders, for up to`, p.text("#writers li"))
+		require.NoError(t, tx.Rollback())
+		writers.Wait()
+		p.open(url)
+		require.NotEqual(t, "0.0\u00a0ms", p.texts("#routes td[title='For the lock']")[0])
+
+		first, held, err := db.Acquire(t.Context(), "first")
+		require.NoError(t, err)
+		defer held.Release()
+		db.MustExecContext(first, "BEGIN IMMEDIATE")
+		write(1)
+		says("first has the write lock, and 1 writer waits")
+		_, second, err := db.Acquire(t.Context(), "second")
+		require.NoError(t, err)
+		defer second.Release()
+		db.MustExecContext(first, "COMMIT")
+		says("The next writer, POST /orders, waits for a connection")
+	})
+}
+
+func TestTheDebugPageShowsAWaitForTheDisk(t *testing.T) {
+	db, url := openWithPage(t, pool.Config{URL: testdb.SQLite.URL(t)})
+	db.MustExec("CREATE TABLE orders (data BLOB); INSERT INTO orders VALUES (NULL)")
+	ctx, stop := context.WithCancel(t.Context())
+	var writers sync.WaitGroup
+	defer writers.Wait()
+	defer stop()
+	for range 4 {
+		writers.Go(func() {
+			for ctx.Err() == nil {
+				assert.NoError(t, db.InTx(t.Context(), nil, func(ctx context.Context) error {
+					_, err := db.ExecContext(ctx, "UPDATE orders SET data = randomblob(100)")
+					return err
+				}))
+			}
+		})
+	}
+	eachScreen(t, func(t *testing.T, p *tab) {
+		testdb.Until(t, "a holder waits for the disk", func() bool {
+			p.open(url)
+			return strings.Contains(p.text(".holder"), "It is waiting for the disk to sync its commit. Its last statement was:")
+		})
+		require.NotRegexp(t, "sync its commit.*transaction is open", p.text(".holder"))
 	})
 }
 

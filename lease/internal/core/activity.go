@@ -6,6 +6,7 @@ import (
 	"time"
 
 	dberrors "github.com/dblease/dblease/errors"
+	"github.com/dblease/dblease/internal/lender"
 )
 
 // noLease is the name of a holder that has no lease.
@@ -31,6 +32,7 @@ type activity struct {
 	since, idleSince time.Duration
 	worked           time.Duration // how long the connection has run calls since the checkout
 	pinnedIdle       time.Duration // how long it has rested while it was pinned
+	op               Op            // of the last call
 	lastSQL          string
 	suspect          string // the function that first put the connection in doubt, if it is, and if one did
 	totals           Totals
@@ -87,6 +89,7 @@ func (h *Holder) noteRelease() Use {
 func (h *Holder) startWork(c *Call) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	h.op = c.Op
 	h.lastSQL = cmp.Or(c.SQL, h.lastSQL)
 	c.Start = max(c.Start, h.idleSince)
 	h.wakeLocked(c.Start, running)
@@ -103,6 +106,9 @@ func (h *Holder) stopWork(c *Call) {
 	defer h.mu.Unlock()
 	h.restLocked(c, now)
 	h.inCall = false
+	if h.ticket.LockWait.Load() != 0 {
+		c.LockWait += time.Duration(h.ticket.LockWait.Swap(0))
+	}
 	if c.Sent && c.Op.IsStatement() {
 		h.totals.Statements++
 	}
@@ -163,9 +169,16 @@ func (h *Holder) Name() string {
 func (h *Holder) Describe() dberrors.Holder {
 	now := h.now()
 	h.mu.Lock()
-	a, pins := h.activity, h.pinsLocked()
+	a, pins, wait := h.activity, h.pinsLocked(), h.ticket.Waits()
 	h.mu.Unlock()
+	if wait == lender.ForOwnSync {
+		pins &^= transaction
+	}
 	d := dberrors.Holder{Name: h.Name(), InTx: pins.Has(transaction), LastSQL: h.source.info.Mask(a.lastSQL), Pinned: pins.explain(a.suspect)}
+	d.Blocked = wait == lender.ForWriteLock
+	if a.doing == running && !d.Blocked {
+		d.WaitsFor = describeWait(wait, a.op)
+	}
 	if a.doing != absent {
 		d.Held = max(now-a.since, 0)
 	}
@@ -173,4 +186,21 @@ func (h *Holder) Describe() dberrors.Holder {
 		d.Idle = max(now-a.idleSince, 0)
 	}
 	return d
+}
+
+// describeWait says what a connection that is at work waits for, unless it is running a statement.
+func describeWait(wait lender.Wait, op Op) string {
+	switch {
+	case wait == lender.ForOwnSync:
+		return "the disk to sync its commit"
+	case wait == lender.ForOthersSync:
+		return "the disk to sync a commit that it has read"
+	case op == Begin:
+		return "its transaction to begin"
+	case op == Commit:
+		return "its transaction to commit"
+	case op == Rollback:
+		return "its transaction to roll back"
+	}
+	return ""
 }

@@ -105,6 +105,7 @@ type Effect struct {
 	Changed  pool.Tables // that other connections may now find changed
 	Read     pool.Reach  // of a plain read that the caller may cache
 	Took     time.Duration
+	LockWait time.Duration // for SQLite's write lock
 }
 
 // Run runs a call. The caller has the turn.

@@ -10,7 +10,8 @@ import (
 
 // This file chooses the holder for a call outside any transaction.
 
-var errOneConn = fmt.Errorf("%w by a transaction or an unread result, and a sql.Conn cannot use a second connection",
+var errOneConn = fmt.Errorf("%w: this statement is outside an open transaction or beside an unread result, and a sql.Conn cannot use a "+
+	"second connection. Use the Tx, or close the rows first",
 	dberrors.ErrLeaseOccupied)
 
 // route is the part of a call that says how it gets to a connection.

@@ -22,8 +22,10 @@ var (
 
 	errStateEnded = fmt.Errorf("%w, and the connection state that it had set is gone; use Detach for work that "+
 		"outlives it", dberrors.ErrLeaseEnded)
-	errNoSpare = fmt.Errorf("%w by a transaction or an unread result, and a second connection would lack its "+
-		"connection state; finish that first", dberrors.ErrLeaseOccupied)
+	errOutsideTx = fmt.Errorf("%w: this statement is outside the lease's open transaction, and a second connection would lack the lease's "+
+		"connection state. Use the Tx or the context that InTx passes, or wait until the transaction ends", dberrors.ErrLeaseOccupied)
+	errUnreadRows = fmt.Errorf("%w: a result has more than 16 MiB unread, and a second connection would lack the lease's "+
+		"connection state. Read or close those rows first", dberrors.ErrLeaseOccupied)
 )
 
 // role says whom a holder serves.
@@ -117,10 +119,13 @@ func (h *Holder) enter(c *Call) error {
 				return err
 			}
 		}
-		if h.findPins().Has(hasState) {
-			return errNoSpare
+		switch {
+		case !h.findPins().Has(hasState):
+			return errOccupied
+		case h.tx != nil:
+			return errOutsideTx
 		}
-		return errOccupied
+		return errUnreadRows
 	})
 }
 

@@ -16,8 +16,8 @@ var (
 		"statement. Send it inside Run, or put it in Config.OnConnect", dberrors.ErrNoLease)
 	errLeftOpen = fmt.Errorf("%w: it left a transaction open, which has been rolled back. Send it inside Run, or "+
 		"use InTx", dberrors.ErrNoLease)
-	errStateOnSpare = fmt.Errorf("%w by a transaction or an unread result, and connection state set on a second "+
-		"connection would be lost", dberrors.ErrLeaseOccupied)
+	errStateOnSpare = fmt.Errorf("%w: this statement is outside an open transaction or beside an unread result, and the connection state "+
+		"that it sets on a second connection would be lost. Use the transaction's context, or close the rows first", dberrors.ErrLeaseOccupied)
 	errLastWrite = fmt.Errorf("%w that still holds the connection on which it last wrote, since it asks about that "+
 		"write. Use RETURNING or the write's Result, or run both in InTx", dberrors.ErrNoLease)
 )

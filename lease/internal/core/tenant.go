@@ -17,10 +17,12 @@ import (
 // user's function: once for the connection or, behind a transaction pooler, at the start of each transaction.
 
 var (
-	errKeyInTx      = fmt.Errorf("%w by a transaction that began with another WithSetup key", dberrors.ErrLeaseOccupied)
-	errSettingsInTx = fmt.Errorf("%w by a transaction that began with other settings", dberrors.ErrLeaseOccupied)
-	errKeyHeld      = fmt.Errorf("%w by connection state that a change of the WithSetup key would remove",
-		dberrors.ErrLeaseOccupied)
+	errKeyInTx = fmt.Errorf("%w: this statement's tenant is not its transaction's, which began with another WithSetup key. Use one "+
+		"transaction for each tenant", dberrors.ErrLeaseOccupied)
+	errSettingsInTx = fmt.Errorf("%w: this statement's tenant is not its transaction's, which began with other settings. Use one "+
+		"transaction for each tenant", dberrors.ErrLeaseOccupied)
+	errKeyHeld = fmt.Errorf("%w: this statement is for another tenant, and a change of the WithSetup key would remove the lease's "+
+		"connection state. Use one lease for each tenant", dberrors.ErrLeaseOccupied)
 	errStateShared = errors.New("dblease: connection state cannot be set under TransactionPooling, where it would " +
 		"reach other clients. Use SET LOCAL, set_config(…, true) or pg_advisory_xact_lock inside InTx")
 )

@@ -12,11 +12,12 @@ import (
 var (
 	errTxEnded    = fmt.Errorf("%w, and this transaction was rolled back with it", dberrors.ErrLeaseEnded)
 	errTxClosed   = fmt.Errorf("dblease: a statement has ended this transaction: %w", sql.ErrTxDone)
-	errInnerLevel = fmt.Errorf("%w by a nested transaction; only the innermost level may run statements",
+	errInnerLevel = fmt.Errorf("%w: this statement is for an outer transaction while a nested transaction is open. Use the innermost "+
+		"one's Tx or context, or end it first",
 		dberrors.ErrLeaseOccupied)
-	errTxStream = fmt.Errorf("%w by a result of this transaction with more than 16 MiB unread; read or close it first",
+	errTxStream = fmt.Errorf("%w: a result of this transaction has more than 16 MiB unread. Read or close those rows first",
 		dberrors.ErrLeaseOccupied)
-	errRawTx = fmt.Errorf("%w by a transaction that a BEGIN statement opened", dberrors.ErrLeaseOccupied)
+	errRawTx = fmt.Errorf("%w: a transaction that a BEGIN statement opened is still open. End it first", dberrors.ErrLeaseOccupied)
 )
 
 type txState uint8

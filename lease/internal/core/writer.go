@@ -67,6 +67,7 @@ func (h *Holder) reconnectWriter(c *Call) error {
 	bounded, cancel := context.WithTimeout(c.Ctx, slotPatience)
 	defer cancel()
 	since := h.now()
+	h.ticket.Await(lender.ForSlotToWrite)
 	err := h.source.Slots.Take(bounded, &h.ticket, lender.Ask{Since: since, Rank: lender.First})
 	if err != nil {
 		c.Place.Pass()
@@ -74,6 +75,7 @@ func (h *Holder) reconnectWriter(c *Call) error {
 	} else {
 		err = h.attach(c.Ctx, since)
 	}
+	h.ticket.Await(lender.ForNothing)
 	if err != nil {
 		return err
 	}

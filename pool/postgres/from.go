@@ -1,0 +1,60 @@
+package postgres
+
+import (
+	"cmp"
+	"errors"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/dblease/dblease/pool"
+)
+
+// From starts with a copy of a configuration that was made for pgxpool: its address, size, lifetimes, hooks and tracer. Leave Config.URL
+// empty. Config.Size and [Configure] outrank it, though a size must agree with any pool_max_conns in its URL.
+// Each replica gets the same, but with the address, user and database in its own URL.
+//
+// Its BuildContextWatcherHandler is not used, so that a cancelled statement keeps its connection.
+func From(config *pgxpool.Config) Option { return func(o *options) { o.from = config.Copy() } }
+
+// adopt fills in what a configuration from [From] says about the pool itself.
+func (o options) adopt(cfg pool.Config) (pool.Config, error) {
+	if o.from == nil {
+		return cfg, nil
+	}
+	if cfg.URL != "" {
+		return cfg, errors.New("dblease: postgres.From gives the address, so leave Config.URL empty")
+	}
+	cfg.URL = o.from.ConnString()
+	cfg.Size = cmp.Or(cfg.Size, int(o.from.MaxConns))
+	return cfg, nil
+}
+
+// merge returns the configuration from [From], with what it leaves open taken from ours.
+func (o options) merge(ours *pgxpool.Config, cfg pool.Config) *pgxpool.Config {
+	if o.from == nil {
+		return ours
+	}
+	config := o.from.Copy()
+	config.MaxConns = ours.MaxConns
+	config.PingTimeout = cmp.Or(config.PingTimeout, ours.PingTimeout)
+	config.MaxConnLifetimeJitter = cmp.Or(config.MaxConnLifetimeJitter, config.MaxConnLifetime/10)
+	cc, own := config.ConnConfig, ours.ConnConfig
+	cc.ConnectTimeout = cmp.Or(cc.ConnectTimeout, own.ConnectTimeout)
+	cc.BuildContextWatcherHandler = own.BuildContextWatcherHandler
+	delete(cc.RuntimeParams, "pgbouncer")
+	if cfg.TransactionPooling && cc.DefaultQueryExecMode == pgx.QueryExecModeCacheStatement {
+		cc.DefaultQueryExecMode = own.DefaultQueryExecMode
+	}
+	if o.isReplica {
+		cc.Host = own.Host
+		cc.Port = own.Port
+		cc.Fallbacks = own.Fallbacks
+		cc.TLSConfig = own.TLSConfig
+		cc.ValidateConnect = own.ValidateConnect
+		cc.User = own.User
+		cc.Password = own.Password
+		cc.Database = own.Database
+	}
+	return config
+}
