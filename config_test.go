@@ -142,10 +142,10 @@ func TestAFileThatExistsOpensWhateverItsName(t *testing.T) {
 }
 
 func TestADurationWithNoUnitIsRefused(t *testing.T) {
-	for _, cfg := range []pool.Config{{Timeout: 5000}, {BusyTimeout: 5000}, {ReclaimIdle: 5000}, {ReplicaLag: 5000}} {
+	for _, cfg := range []pool.Config{{Timeout: 500}, {BusyTimeout: 500}, {ReclaimIdle: 500}, {ReplicaLag: 500}} {
 		cfg.URL = ":memory:"
 		_, err := dblease.Open(t.Context(), cfg)
-		require.ErrorContains(t, err, "5000 * time.Millisecond")
+		require.ErrorContains(t, err, "500 * time.Millisecond")
 	}
 	var log testdb.Log
 	db, err := dblease.Open(t.Context(), pool.Config{URL: ":memory:"}, lease.WithLogger(log.Logger()), lease.WithCache(reqcache.Config{MaxAge: 500}))

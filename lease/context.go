@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/dblease/dblease/lease/internal/bridge"
 	"github.com/dblease/dblease/lease/internal/core"
 )
 
@@ -18,6 +19,8 @@ type scope struct {
 	modes   modes         // which inner scopes inherit
 	since   time.Duration // when it began, on the pool's clock; only replicas need that
 	granted modes         // by Middleware, to the statements of this very scope
+
+	innermost bool // tx stands for the innermost level that is open inside it, as a pgx.Tx does
 }
 
 // modes is a set of wishes, each named after the function that adds it to a context.
@@ -30,24 +33,33 @@ const (
 	parallel
 	primary
 	mayReplica
-	exact // from the cookie of a client that has just written
+	exact     // from the cookie of a client that has just written
+	foreignTx // from leasepgx.WithTx, for a transaction that no call can join
 )
 
 func (m modes) has(other modes) bool { return m&other != 0 }
 
-type scopeKey struct{}
-
 func (s *scope) Value(key any) any {
-	if key == (scopeKey{}) {
+	if key == (bridge.ScopeKey{}) {
 		return s
 	}
 	return s.Context.Value(key)
 }
 
+// scopeOf returns the innermost scope of a context, or nil.
+func scopeOf(ctx context.Context) *scope {
+	found := ctx.Value(bridge.ScopeKey{})
+	s, ok := found.(*scope)
+	if !ok && found != nil {
+		return &scope{Context: ctx, modes: foreignTx}
+	}
+	return s
+}
+
 // within returns a scope inside ctx that changes nothing yet.
 func within(ctx context.Context) scope {
 	s := scope{Context: ctx}
-	s.outer, _ = ctx.Value(scopeKey{}).(*scope)
+	s.outer = scopeOf(ctx)
 	if s.outer != nil {
 		s.modes = s.outer.modes
 	}
@@ -86,8 +98,7 @@ type target struct {
 }
 
 func (db *DB) targetOf(ctx context.Context) target {
-	s, _ := ctx.Value(scopeKey{}).(*scope)
-	return s.target(db)
+	return scopeOf(ctx).target(db)
 }
 
 func (s *scope) target(db *DB) target {
@@ -108,7 +119,14 @@ func (s *scope) target(db *DB) target {
 		if at.tx != nil {
 			m &^= cached | parallel | mayReplica
 		}
-		return target{home: at.lease, tx: at.tx, since: at.since, modes: m}
+		to := target{home: at.lease, tx: at.tx, since: at.since, modes: m}
+		if at.innermost {
+			to.tx = to.tx.Innermost()
+		}
+		return to
+	}
+	if s != nil {
+		return target{modes: s.modes & foreignTx}
 	}
 	return target{}
 }
@@ -160,7 +178,10 @@ func SetName(ctx context.Context, name string) {
 // its request.
 func Detach(ctx context.Context) context.Context { return withoutLease(context.WithoutCancel(ctx)) }
 
-func withoutLease(ctx context.Context) context.Context { return &scope{Context: ctx} }
+// withoutLease keeps only what is a fact about the request's client, and no wish of the program's.
+func withoutLease(ctx context.Context) context.Context {
+	return &scope{Context: ctx, modes: within(ctx).modes & exact}
+}
 
 func (s *scope) eachLease(fn func(*core.Lease)) {
 	for ; s != nil; s = s.outer {

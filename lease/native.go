@@ -24,11 +24,17 @@ func (t *heldTx) RunHooks() { t.tx.RunHooks() }
 
 func (t *heldTx) CountAsCommitted() { t.tx.CountAsCommitted() }
 
-func (t *heldTx) Join(ctx context.Context) context.Context { return t.db.inside(ctx, t.target) }
+func (t *heldTx) Join(ctx context.Context) context.Context {
+	s := t.db.inside(ctx, t.target)
+	s.innermost = true
+	return s
+}
 
 func (b bridged) newCall(ctx context.Context, tx bridge.Tx, op core.Op, query string) *call {
 	if held, ok := tx.(*heldTx); ok {
-		return b.DB.newCall(ctx, held.target, op, query)
+		to := held.target
+		to.tx = to.tx.Innermost()
+		return b.DB.newCall(ctx, to, op, query)
 	}
 	return b.DB.newCall(ctx, b.targetOf(ctx), op, query)
 }

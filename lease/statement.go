@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/dblease/dblease/lease/internal/bridge"
 	"github.com/dblease/dblease/lease/internal/core"
 	"github.com/dblease/dblease/lease/internal/values"
 	"github.com/dblease/dblease/pool"
@@ -18,6 +19,7 @@ type call struct {
 	home    *core.Lease  // nil if it has no lease
 	ran     *core.Holder // on which it runs
 	replica *replica     // that runs it, if one does
+	refused bool         // its context was to join a transaction that it cannot
 	allowance
 	cacheable
 	argBuf []driver.NamedValue
@@ -37,6 +39,7 @@ func (db *DB) newCall(ctx context.Context, to target, op core.Op, query string) 
 	c.mayReplica = op.IsQuery() && to.modes.has(mayReplica)
 	c.exact = to.modes.has(exact)
 	c.since = to.since
+	c.refused = to.modes.has(foreignTx)
 	c.primaryOnly = db.replicas != nil && to.modes.has(primary)
 	return c
 }
@@ -108,6 +111,9 @@ func (c *call) open() (err error) {
 	c.Start = c.db.slots.Now()
 	if c.Op.EndsTx() {
 		return nil
+	}
+	if c.refused {
+		return bridge.ErrForeignTx
 	}
 	if err := c.Ctx.Err(); err != nil {
 		if c.home != nil {

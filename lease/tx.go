@@ -43,7 +43,7 @@ func (db *DB) InTx(ctx context.Context, opts *sql.TxOptions, fn func(context.Con
 }
 
 // inside returns a context whose calls run in the transaction that r leads into.
-func (db *DB) inside(ctx context.Context, r target) context.Context {
+func (db *DB) inside(ctx context.Context, r target) *scope {
 	s := within(ctx)
 	s.db = db
 	s.lease = r.home
@@ -84,16 +84,16 @@ func (db *DB) AfterRollback(ctx context.Context, fn func()) {
 }
 
 func (db *DB) after(ctx context.Context, commit bool, fn func()) {
-	tx := db.targetOf(ctx).tx
+	to := db.targetOf(ctx)
 	switch {
-	case ctx.Err() == bridge.ErrForeignTx: // nobody can tell whether that one commits
+	case to.modes.has(foreignTx): // nobody can tell whether that one commits
 		if commit {
-			db.Logger().Error("dblease: an AfterCommit function will not run", "error", ctx.Err())
+			db.Logger().Error("dblease: an AfterCommit function will not run", "error", bridge.ErrForeignTx)
 		} else {
 			fn()
 		}
-	case tx != nil:
-		tx.After(commit, fn)
+	case to.tx != nil:
+		to.tx.After(commit, fn)
 	case commit:
 		fn()
 	}

@@ -104,7 +104,7 @@ func (c Config) Resolve() (Config, error) {
 		env.CheckUnit("Config.Timeout", c.Timeout, time.Millisecond),
 		env.CheckUnit("Config.BusyTimeout", c.BusyTimeout, time.Millisecond),
 		env.CheckUnit("Config.ReplicaLag", c.ReplicaLag, time.Millisecond),
-		env.CheckUnit("Config.ReclaimIdle", c.ReclaimIdle, 10*time.Microsecond),
+		env.CheckUnit("Config.ReclaimIdle", c.ReclaimIdle, time.Microsecond),
 	)
 	if err != nil {
 		return c, err

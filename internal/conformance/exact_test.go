@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jmoiron/sqlx"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -176,7 +177,9 @@ func TestPromise21AMigrationsLockOnAPausedStandby(t *testing.T) {
 		replica  string
 		pooled   bool
 		settings []string
+		setUp    string
 	}{
+		"with a setup's timeout":  {replica: standby.URL(), setUp: "SET lock_timeout = 0"},
 		"directly":                {replica: standby.URL()},
 		"with a tenant's timeout": {replica: standby.URL(), settings: []string{"lock_timeout", "0"}},
 		"behind PgBouncer":        {replica: testdb.Bouncer(t, standby.URL(), "transaction", 4), pooled: true},
@@ -185,7 +188,12 @@ func TestPromise21AMigrationsLockOnAPausedStandby(t *testing.T) {
 			testdb.Admin(t, standby.URL(), "SELECT pg_wal_replay_resume()")
 			testdb.Admin(t, primary.URL(), "DROP TABLE IF EXISTS users")
 			cfg := pool.Config{URL: primary.URL(), Replicas: []string{c.replica}, ReplicaLag: time.Hour, TransactionPooling: c.pooled}
-			f := open(t, testdb.Postgres, cfg, withSettings())
+			f := open(t, testdb.Postgres, cfg, withSettings(), lease.WithSetup(
+				func(context.Context) (string, error) { return c.setUp, nil },
+				func(ctx context.Context, conn sqlx.ExecerContext, query string) error {
+					_, err := conn.ExecContext(ctx, query)
+					return err
+				}))
 			f.awaitReplica()
 			migration := f.outside().MustBegin()
 			migration.MustExec("LOCK users")
@@ -300,4 +308,46 @@ func TestAnIdleDBStopsAskingAndStartsAgain(t *testing.T) {
 		"INSERT INTO users (name) VALUES ('di')")
 	f.request(func(ctx context.Context) { require.Equal(t, "4", f.text(ctx, count)) })
 	require.Empty(t, f.log.String())
+}
+
+func TestAnOpenBulkLoadKeepsNoReadFromTheStandby(t *testing.T) {
+	t.Parallel()
+	r := replicate(t, 1, pool.Config{ReplicaLag: time.Millisecond})
+	tx := r.outside().MustBegin()
+	defer func() { _ = tx.Rollback() }()
+	testdb.Admin(t, r.standbys[0].URL(), "SELECT pg_wal_replay_pause()") // it can no more get on than inside a record that is half flushed
+	tx.MustExec("CREATE TABLE big AS SELECT generate_series(1, 20000)")
+	tx.MustExec("SELECT pg_switch_wal()")
+	since := time.Now()
+	testdb.Until(t, "a later request reads from the standby", func() bool { return time.Since(since) > 100*time.Millisecond && r.readsOnReplica(count) })
+	tx.MustExec(addUser, "di")
+	require.NoError(t, tx.Commit())
+	testdb.Until(t, "the commit shows", func() bool { return !r.readsOnReplica(count) })
+}
+
+func TestALongResultOutlivesAQuestionThatAPoolerKeepsWaiting(t *testing.T) {
+	t.Parallel()
+	primary := testdb.Own(t)
+	bounced := testdb.Bouncer(t, testdb.StandbyOf(t, primary).URL(), "transaction", 1)
+	f := open(t, testdb.Postgres, pool.Config{URL: primary.URL(), Size: 1, TransactionPooling: true, Replicas: []string{bounced}})
+	testdb.Until(t, "the replica gives the result", func() bool {
+		return f.onReplica(func(ctx context.Context) {
+			rows := f.query(ctx, f.series(6000, 10_000))
+			if f.Replicas()[0].InUse == 1 {
+				testdb.Until(t, "the question has timed out", func() bool { return strings.Contains(f.log.String(), "cannot be reached") })
+			}
+			require.Equal(t, 6000, drain(t, rows, 0))
+		}) == 1
+	})
+}
+
+func TestAReplicaWhoseSetUpFailsSaysSo(t *testing.T) {
+	t.Parallel()
+	primary := testdb.Own(t)
+	f := open(t, testdb.Postgres, pool.Config{
+		URL: primary.URL(), Replicas: []string{testdb.StandbyOf(t, primary).URL()}, OnConnect: []string{"CREATE TEMP TABLE scratch ()"},
+	})
+	testdb.Until(t, "it has a problem", func() bool { return !f.readsOnReplica(count) && strings.Contains(f.Replicas()[0].Problem, "25006") })
+	require.False(t, f.readsOnReplica(count))
+	require.Equal(t, 1, strings.Count(f.log.String(), "refuses the pool's connections"))
 }

@@ -104,9 +104,15 @@ func TestListenOutlivesADeadOrSilentConnection(t *testing.T) {
 	f := open(t, testdb.Postgres, pool.Config{Size: 1})
 	proxy := testdb.Through(t, f.url)
 	f.MustExec("DROP TABLE users")
-	events := open(t, testdb.Postgres, pool.Config{URL: proxy.URL}).listen(t.Context(), "c")
+	far := open(t, testdb.Postgres, pool.Config{URL: proxy.URL})
+	events := far.listen(t.Context(), "c")
+	silenceAndJoin := func() {
+		proxy.Silence()
+		far.listen(t.Context(), "c")
+		require.Len(t, events, 1, "Listen returns only once there is a connection that works")
+	}
 	kill := func() { f.exec(t.Context(), "SELECT pg_terminate_backend(pid)"+otherSessions) }
-	for _, fault := range []func(){kill, proxy.Silence, kill} {
+	for _, fault := range []func(){kill, proxy.Silence, silenceAndJoin} {
 		fault()
 		require.Equal(t, leasepgx.Notification{Missed: true}, hear(t, events))
 		f.notify("c", "after")

@@ -15,12 +15,14 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jmoiron/sqlx"
+
+	"github.com/dblease/dblease/lease"
 )
 
 // This file makes a step's call. The same code serves dblease and the oracle.
 
 func sqlWays() []string {
-	return []string{"Get", "Get", "Select", "Exec", "Query", "sql.Exec", "prepared", "script", "Raw", "Raw script"}
+	return []string{"Get", "Get", "Select", "Each", "Exec", "Query", "sql.Exec", "prepared", "script", "Raw", "Raw script"}
 }
 
 func pgxWays() []string {
@@ -88,9 +90,9 @@ func (c call) make(ctx context.Context, t target) (o outcome) {
 	switch c.Do {
 	case "Get":
 		return c.scanOne(func(dest any) error { return t.sqlx.GetContext(ctx, dest, query, args...) })
-	case "Select":
-		var values []sql.NullString
-		if err := t.sqlx.SelectContext(ctx, &values, query, args...); err != nil {
+	case "Select", "Each":
+		values, err := c.readAll(ctx, t, query, args)
+		if err != nil {
 			return outcome{err: err}
 		}
 		return outcome{rows: []string{fmt.Sprint(values)}}
@@ -129,6 +131,21 @@ func (c call) make(ctx context.Context, t target) (o outcome) {
 	})
 	o.err, o.early = err, false // that depends on what pgx itself has cached
 	return o
+}
+
+func (c call) readAll(ctx context.Context, t target, query string, args []any) (values []sql.NullString, err error) {
+	db, isLeased := t.sqlx.(*lease.DB)
+	if c.Do == "Select" || !isLeased {
+		err = t.sqlx.SelectContext(ctx, &values, query, args...)
+		return values, err
+	}
+	for value, err := range lease.Each[sql.NullString](ctx, db, query, args...) {
+		if err != nil {
+			return nil, err
+		}
+		values = append(values, value)
+	}
+	return values, nil
 }
 
 func (c call) onNative(ctx context.Context, native any, query string, args []any) outcome {

@@ -135,6 +135,10 @@ func (q *databaseQueue) Retry(ctx context.Context, id int64) error {
 }
 
 func (q *databaseQueue) Discard(ctx context.Context, id int64) error {
+	return q.db.InTx(ctx, nil, func(ctx context.Context) error { return q.discard(ctx, id) })
+}
+
+func (q *databaseQueue) discard(ctx context.Context, id int64) error {
 	// While the job has its key, a stream of duplicates could keep it locked for ever.
 	if _, err := affects(ctx, q.db, q.sql.dropKey, id); err != nil {
 		return err
@@ -142,7 +146,7 @@ func (q *databaseQueue) Discard(ctx context.Context, id int64) error {
 	if found, err := affects(ctx, q.db, q.sql.discard, id); found || err != nil {
 		return err
 	}
-	exists, err := rows[bool](lease.Uncached(ctx), q.db, q.sql.exists, id)
+	exists, err := rows[bool](ctx, q.db, q.sql.exists, id)
 	if err != nil {
 		return err
 	}

@@ -7,7 +7,8 @@ import (
 )
 
 // Drain runs the jobs of r's kinds until none is due or running, those that they enqueue too. It is meant for tests. It returns the
-// errors of the attempts that failed, joined, and stops at the first error of the queue itself. It adds no recurring jobs.
+// errors of the attempts that failed, joined, and stops at the first error of the queue itself. It adds no recurring jobs, and
+// waits for a due job that an open transaction holds up through [Unique].
 //
 // If ctx ends first, Drain stops as Run does, and also returns the context's error. It cannot be called while r is running.
 func (r *Runner) Drain(ctx context.Context) error {

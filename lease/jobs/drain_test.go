@@ -33,7 +33,10 @@ func TestDrainRunsWhatIsDueAndJoinsTheErrors(t *testing.T) {
 		require.NotErrorIs(t, err, errs[2])
 		require.Len(t, ran, 1)
 		require.Equal(t, []Count{{Kind: "another runner's", Due: 1}, {Kind: "child", Delayed: 1}, {Kind: "failing", Delayed: 2, Failed: 1}}, f.counts())
-		require.NoError(t, r.Drain(ctx))
+		for range 8 {
+			require.NoError(t, errors.Join(child.Enqueue(ctx, "now", At(time.Now())), r.Drain(ctx)))
+		}
+		require.Len(t, ran, 9)
 	})
 }
 

@@ -59,7 +59,11 @@ func (b batch) values(args string) []any {
 	if b.carried != "" {
 		kind = carriedPrefix + kind
 	}
-	return []any{kind, args, b.attempts, millis(b.delay), b.at.UnixMilli() + 1, b.priority, b.carried, b.trace}
+	at := b.at.UnixMilli()
+	if b.at.After(time.Now()) { // it must not start early, while a time that has come is due at once
+		at++
+	}
+	return []any{kind, args, b.attempts, millis(b.delay), at, b.priority, b.carried, b.trace}
 }
 
 // send runs a statement for the batch, and reports whether it added or found a job. If the caller wants that job's ID, it runs forID
@@ -118,13 +122,13 @@ func (q *databaseQueue) insertUnique(ctx context.Context, b batch) error {
 	return fmt.Errorf("dblease: a job %q with this key waits, but this role cannot see it; does a policy on dblease_jobs hide it?", b.kind)
 }
 
-// storedKey ties the batch's key to its carried data. The migration to format 3 does the same to stored keys. SQLite has no
-// hash function for that, and needs none, since its indexes take values of any length.
+// storedKey ties the batch's key to its carried data, even if that is empty, so that it differs from every key of format 2. The migration
+// to format 3 does the same to stored keys. SQLite has no hash function for that, and needs none, since its indexes take values of any length.
 func (q *databaseQueue) storedKey(b batch) string {
-	if q.postgres && b.carried != "" {
+	if q.postgres {
 		return fmt.Sprintf("%s%x", b.key, sha256.Sum256([]byte(b.carried)))
 	}
-	return b.key + b.carried
+	return b.key + "/" + b.carried
 }
 
 // findDuplicate looks for the job that has the key, and keeps it from starting until the transaction has ended. On SQLite the
@@ -187,13 +191,13 @@ func (q *databaseQueue) enter(ctx context.Context, s *schedule, window int64) er
 	b := s.batch
 	return q.ownWrite(ctx, func(ctx context.Context) error {
 		if q.postgres {
-			_, err := affects(ctx, q.db, q.sql.enter, s.name, window, b.kind, b.args[0], b.attempts, b.key)
+			_, err := affects(ctx, q.db, q.sql.enter, s.name, window, b.kind, b.args[0], b.attempts, q.storedKey(b))
 			return err
 		}
 		if first, err := affects(ctx, q.db, q.sql.enter, s.name, window); !first {
 			return err
 		}
-		_, err := affects(ctx, q.db, q.sql.addScheduled, b.kind, b.args[0], b.attempts, b.key)
+		_, err := affects(ctx, q.db, q.sql.addScheduled, b.kind, b.args[0], b.attempts, q.storedKey(b))
 		return err
 	})
 }

@@ -43,14 +43,14 @@ ALTER TABLE {schema}dblease_jobs_format ADD revision INTEGER NOT NULL DEFAULT 2`
 const postgresFormat3 = `
 ALTER TABLE {schema}dblease_jobs ADD trace TEXT NOT NULL DEFAULT '';
 UPDATE {schema}dblease_jobs SET unique_key = unique_key || encode(sha256(convert_to(carried, 'UTF8')), 'hex')
-	WHERE unique_key IS NOT NULL AND was_due IS NULL AND carried <> '';
+	WHERE unique_key IS NOT NULL AND was_due IS NULL;
 ALTER TABLE {schema}dblease_jobs_format DROP revision;
 UPDATE {schema}dblease_jobs_format SET version = 3`
 
 // To drop a column, SQLite checks every view and trigger, so a broken one of the user's would stop the upgrade.
 const sqliteFormat3 = `
 ALTER TABLE dblease_jobs ADD trace TEXT NOT NULL DEFAULT '';
-UPDATE dblease_jobs SET unique_key = unique_key || carried WHERE unique_key IS NOT NULL AND was_due IS NULL AND carried <> '';
+UPDATE dblease_jobs SET unique_key = unique_key || '/' || carried WHERE unique_key IS NOT NULL AND was_due IS NULL;
 DROP TABLE dblease_jobs_format;
 CREATE TABLE dblease_jobs_format (version INTEGER NOT NULL);
 INSERT INTO dblease_jobs_format VALUES (3)`

@@ -5,6 +5,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -69,7 +70,7 @@ func (q *processQueue) add(ctx context.Context, db *lease.DB, b batch) error {
 	})
 	db.AfterCommit(ctx, func() { q.settle(entries, b, due, true) })
 	if rolledBack.Load() {
-		return cmp.Or(ctx.Err(), sql.ErrTxDone)
+		return fmt.Errorf("dblease: the job's transaction has ended, or is one that no leasepgx.DB began: %w", sql.ErrTxDone)
 	}
 	if b.id != nil {
 		*b.id = entries[0].ID
@@ -157,24 +158,15 @@ func (q *processQueue) beat(ctx context.Context, db *lease.DB, s *schedule) (tim
 	return wait, nil
 }
 
-// readyAt returns when a runner can next do something for the job: start it, or take its key. The queue's lock must be held.
-func (e *entry) readyAt(w wanted) (at time.Time, ever bool) {
-	if w.room[e.Kind] == 0 || e.Carried != "" && !w.carried {
-		return at, false
-	}
-	if e.open > 0 {
-		return e.due.Add(keyPatience), e.key != ""
-	}
-	return e.due, true
-}
+func (w wanted) wants(j claimed) bool { return w.room[j.Kind] > 0 && (w.carried || j.Carried == "") }
 
 func (q *processQueue) next(_ context.Context, w wanted) (time.Duration, error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	now, next := time.Now(), never
 	for _, e := range q.pending {
-		if at, ever := e.readyAt(w); ever {
-			next = min(next, at.Sub(now))
+		if w.wants(e.claimed) {
+			next = min(next, e.due.Sub(now))
 		}
 	}
 	return next, nil
@@ -185,16 +177,15 @@ func (q *processQueue) claim(ctx context.Context, by claimant, w wanted, n int, 
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	now, taken := time.Now(), map[string]int{}
-	ready := slices.DeleteFunc(slices.Clone(q.pending), func(e *entry) bool {
-		at, ever := e.readyAt(w)
-		return !ever || at.After(now)
-	})
+	ready := slices.DeleteFunc(slices.Clone(q.pending), func(e *entry) bool { return !w.wants(e.claimed) || e.due.After(now) })
 	slices.SortFunc(ready, func(a, b *entry) int { return cmp.Or(cmp.Compare(b.priority, a.priority), cmp.Compare(a.turn, b.turn)) })
 	for _, e := range ready {
 		if len(jobs) == n || taken[e.Kind] == w.room[e.Kind] {
 			continue
 		}
-		q.dropKeyLocked(e)
+		if e.open == 0 || now.Sub(e.due) >= keyPatience {
+			q.dropKeyLocked(e)
+		}
 		if e.open == 0 {
 			taken[e.Kind]++
 			e.Attempts++

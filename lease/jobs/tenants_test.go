@@ -101,11 +101,44 @@ func TestWithTxTiesAJobAndAHookToAPgxTransaction(t *testing.T) {
 		require.NoError(t, errors.Join(all(t.Context()), f.Run(t.Context(), "request", all)))
 
 		events = nil
-		foreign := leasepgx.WithTx(t.Context(), struct{ pgx.Tx }{})
+		foreign := context.WithoutCancel(leasepgx.WithTx(t.Context(), struct{ pgx.Tx }{}))
 		f.AfterCommit(foreign, func() { events = append(events, "commit") })
 		require.ErrorContains(t, kind.Enqueue(foreign, "foreign"), "no leasepgx.DB began")
 		require.NoError(t, r.Drain(t.Context()))
 		require.Empty(t, events)
+	})
+}
+
+func TestWithTxFollowsNestedTransactionsAndTheEndOfItsLease(t *testing.T) {
+	onPostgres(t, func(t *testing.T, f *fixture) {
+		conns, err := leasepgx.New(f.DB)
+		require.NoError(t, err)
+		r := f.runner(Config{})
+		var events []string
+		kind := Register(r, "a", func(_ context.Context, name string) error { events = append(events, name); return nil })
+		require.NoError(t, pgx.BeginFunc(t.Context(), conns, func(tx pgx.Tx) error {
+			ctx := leasepgx.WithTx(t.Context(), tx)
+			require.Equal(t, errExited, pgx.BeginFunc(ctx, tx, func(pgx.Tx) error {
+				require.NoError(t, kind.Enqueue(ctx, "undone"))
+				return errExited
+			}))
+			return f.InTx(ctx, nil, func(ctx context.Context) error {
+				_, err := tx.Exec(ctx, "SELECT 1")
+				return errors.Join(err, kind.Enqueue(ctx, "kept", Unique("key")))
+			})
+		}))
+		require.NoError(t, f.Run(t.Context(), "forgetful", func(ctx context.Context) error {
+			for _, name := range []string{"outer", "inner"} {
+				tx, err := conns.Begin(ctx)
+				require.NoError(t, err)
+				ctx = leasepgx.WithTx(ctx, tx)
+				f.AfterRollback(ctx, func() { events = append(events, name) })
+			}
+			return kind.Enqueue(ctx, "duplicate", Unique("key"))
+		}))
+		require.Equal(t, []string{"outer", "inner"}, events)
+		require.NoError(t, r.Drain(t.Context()))
+		require.Equal(t, []string{"outer", "inner", "kept"}, events)
 	})
 }
 

@@ -82,6 +82,17 @@ func TestAnUpgradeKeepsEveryRowAndGrant(t *testing.T) {
 	})
 }
 
+// A process of format 2 that still runs after the upgrade stores a tenant's key without the tenant.
+func TestAKeyOfFormat2DropsNoOtherTenantsJob(t *testing.T) {
+	testdb.Each(t, func(t *testing.T, b testdb.Backend) {
+		f := open(t, pool.Config{URL: b.URL(t)})
+		f.MustExec(`INSERT INTO dblease_jobs (kind, args, max_attempts, due, carried, unique_key) VALUES ($1, '""', 1, 0, 'acme', $2)`,
+			carriedPrefix+"a", uniqueKey("a", "key"))
+		require.NoError(t, echo(f.runner(Config{}), "a", nil).Enqueue(t.Context(), "", Unique("key")))
+		require.Equal(t, 2, f.count("dblease_jobs"))
+	})
+}
+
 func TestAnInvalidIndexIsRebuiltByARoleThatMay(t *testing.T) {
 	t.Parallel()
 	url := stored(t, testdb.Postgres, 1)

@@ -63,7 +63,7 @@ func (s statements) send(ctx context.Context, r bridge.Request) (bridge.Cursor, 
 		r.SQL = text
 		r.Prepared = true
 	}
-	cursor, err := s.core.Send(ctx, s.tx.innermost(), r)
+	cursor, err := s.core.Send(ctx, s.tx.levelOf(), r)
 	return cursor, s.tx.explain(err)
 }
 

@@ -30,25 +30,18 @@ func (db *DB) BeginTx(ctx context.Context, txOptions pgx.TxOptions) (pgx.Tx, err
 // WithTx returns a context whose calls join tx, as those on the context of an InTx do. So a job that is enqueued on it, and a function
 // that is given to AfterCommit, wait for tx to commit.
 //
-// tx must be what a [DB]'s Begin or BeginTx returned, or a transaction nested in that. Otherwise the context has ended, and its error
-// says why.
+// tx must be what a [DB]'s Begin or BeginTx returned, or a transaction nested in that. Otherwise calls on the context fail, and say why.
+// Only calls on that DB join it. As with tx itself, they run in the innermost nested transaction that is open.
 func WithTx(ctx context.Context, tx pgx.Tx) context.Context {
 	if own, ok := tx.(interface {
 		join(context.Context) context.Context
 	}); ok {
 		return own.join(ctx)
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	cancel()
-	return foreignTx{ctx}
+	return context.WithValue(ctx, bridge.ScopeKey{}, bridge.ErrForeignTx)
 }
 
 func (t *tx) join(ctx context.Context) context.Context { return t.level.Join(ctx) }
-
-// foreignTx is an ended context that gives the reason as its error.
-type foreignTx struct{ context.Context }
-
-func (foreignTx) Err() error { return bridge.ErrForeignTx }
 
 func asTx(t *tx, err error) (pgx.Tx, error) {
 	if err != nil {
@@ -67,7 +60,7 @@ func (s statements) begin(ctx context.Context, o pgx.TxOptions) (*tx, error) {
 	if !nested { // in a savepoint, a second BEGIN only applies its options
 		begin, script = cutBegin(script)
 	}
-	level, err := s.core.Begin(ctx, s.tx.innermost(), opts, begin)
+	level, err := s.core.Begin(ctx, s.tx.levelOf(), opts, begin)
 	if err != nil {
 		return nil, s.tx.explain(err)
 	}
@@ -153,11 +146,11 @@ func (t *tx) innermostTx() *tx {
 	return t
 }
 
-func (t *tx) innermost() bridge.Tx {
+func (t *tx) levelOf() bridge.Tx {
 	if t == nil {
 		return nil
 	}
-	return t.innermostTx().level
+	return t.level
 }
 
 func (t *tx) resolve(name string) (text string, ok bool) {
@@ -214,11 +207,9 @@ func (t *tx) commitByQuery(ctx context.Context) error {
 	}
 	_ = t.level.End(ctx, false) // this undoes only what that query has left open
 	if err == nil {
-		for level := t; level != nil; level = level.child.Load() {
-			level.level.CountAsCommitted()
-		}
+		t.level.CountAsCommitted()
 	}
-	t.runHooks()
+	t.level.RunHooks()
 	return err
 }
 
@@ -227,15 +218,8 @@ func (t *tx) end(ctx context.Context, commit bool) error {
 	if t.parent != nil {
 		t.parent.child.CompareAndSwap(t, nil)
 	}
-	t.runHooks()
+	t.level.RunHooks()
 	return t.explain(err)
-}
-
-// runHooks runs the hooks of this level, and of those inside it, which have ended with it.
-func (t *tx) runHooks() {
-	for level := t; level != nil; level = level.child.Load() {
-		level.level.RunHooks()
-	}
 }
 
 const inFailedTx = "25P02"

@@ -5,6 +5,7 @@ import (
 	"database/sql/driver"
 	"errors"
 	"math"
+	"reflect"
 	"strings"
 	"time"
 
@@ -172,12 +173,14 @@ func (c *conn) checkSettings() error {
 	c.meddles = c.meddles || s.Prepares
 	if s.Class.Has(pool.State | pool.Doubt) {
 		call.wasReadOnly = c.link.ReadOnly()
+		c.hasSettings = true
 	}
 	if watch := c.pool.watch; watch != nil && (s.SetsPath || s.Class.Has(pool.Locks|pool.State|pool.Doubt)) {
 		watch.NoteText(s.SQL)
 		for _, arg := range call.args {
-			text, _ := arg.(string)
-			watch.NoteText(text)
+			if value := reflect.Indirect(reflect.ValueOf(arg)); value.Kind() == reflect.String {
+				watch.NoteText(value.String())
+			}
 		}
 	}
 	if !c.pool.cfg.TransactionPooling {

@@ -49,6 +49,7 @@ type checkout struct {
 type handling struct {
 	meddles       bool // it has had pgx's connection in its hands, or has prepared statements by SQL
 	deallocated   bool // it may have dropped the statements of pgx and of this package
+	hasSettings   bool // it may have changed settings, as a WithSetup function does
 	askedReadOnly bool // it has made the connection read-only itself
 }
 

@@ -12,23 +12,16 @@ import (
 )
 
 // newHub returns the hub for a pool's subscribers. config must not have this package's hooks yet.
-func (p *common) newHub(config *pgxpool.Config) *listen.Hub {
+func newHub(config *pgxpool.Config) *listen.Hub {
 	config = config.Copy()
-	return listen.New(listen.Server{
-		Connect: func(ctx context.Context, handler pgconn.NotificationHandler) (*pgconn.PgConn, error) {
-			own := config.Copy()
-			own.ConnConfig.OnNotification = handler
-			conn, err := connectorOf(own)(ctx)
-			if err != nil {
-				return nil, link.ConnectError(err)
-			}
-			return conn.PgConn(), nil
-		},
-		Exec: func(ctx context.Context, sql string) error {
-			ctx, cancel := context.WithTimeout(ctx, patience(p.cfg))
-			defer cancel()
-			return p.borrow(ctx, func(l *link.Link) error { return l.Pg.Exec(ctx, sql).Close() })
-		},
+	return listen.New(func(ctx context.Context, handler pgconn.NotificationHandler) (*pgconn.PgConn, error) {
+		own := config.Copy()
+		own.ConnConfig.OnNotification = handler
+		conn, err := connectorOf(own)(ctx)
+		if err != nil {
+			return nil, link.ConnectError(err)
+		}
+		return conn.PgConn(), nil
 	})
 }
 

@@ -112,7 +112,7 @@ func configure(cfg pool.Config, o options, epoch time.Time) (configured, error) 
 	// The server works on the next holder's statement while the last holder goes on, so that statement should leave first.
 	slots := lender.New(lender.Config{Size: cfg.Size, Timeout: cfg.Timeout, ReclaimIdle: cfg.ReclaimIdle, Epoch: epoch, Yield: true})
 	p := &Pool{common: newCommon(cfg, config, slots, o.alwaysReset), address: config.ConnConfig}
-	p.hub = p.newHub(config)
+	p.hub = newHub(config)
 	p.server = standby.Server{
 		Connect: connectorOf(config), Schema: p.schema, Settings: standby.CustomSettings(config.ConnConfig.RuntimeParams),
 		InUse: func() bool { return slots.Free() < cfg.Size }, Full: func() bool { return slots.Free() == 0 },
@@ -168,6 +168,9 @@ func (p *Pool) Connect(ctx context.Context, slot int, since time.Duration) (pool
 
 func (p *Pool) connect(ctx context.Context, slot int, limit time.Duration) (*conn, error) {
 	held, err := p.source.Take(ctx, slot, limit)
+	if p.standby != nil && (err == nil || p.source.Open() == 0) {
+		p.standby.NoteConnect(err)
+	}
 	if err == source.ErrTaken {
 		p.taken.Add(1)
 		return nil, &dberrors.ConnectionTimeout{Size: p.cfg.Size, Waiting: p.slots.Stats().Waiting}

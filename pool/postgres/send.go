@@ -143,7 +143,7 @@ func (c *conn) lacksLockLimit() bool {
 	if c.pool.standby == nil || c.call.form != pool.Query {
 		return false
 	}
-	return c.pool.cfg.TransactionPooling || strings.Contains(string(c.call.tenant.Settings), "lock_timeout")
+	return c.pool.cfg.TransactionPooling || c.hasSettings || strings.Contains(string(c.call.tenant.Settings), "lock_timeout")
 }
 
 func (c *conn) hasPrelude() bool {

@@ -3,7 +3,7 @@ package bridge
 import (
 	"context"
 	"database/sql"
-	"fmt"
+	"errors"
 
 	"github.com/dblease/dblease/pool"
 )
@@ -29,7 +29,7 @@ type Request struct {
 	Prepared bool
 }
 
-// Tx is a transaction from [Direct].
+// Tx is a transaction from [Direct]. Its calls run in the innermost level that is open inside it.
 type Tx interface {
 	// End ends the level. It leaves its hooks for RunHooks.
 	End(ctx context.Context, commit bool) error
@@ -42,7 +42,10 @@ type Tx interface {
 }
 
 // ErrForeignTx is the error of a context that was to join a transaction which is not dblease's.
-var ErrForeignTx = fmt.Errorf("dblease: leasepgx.WithTx was given a transaction that no leasepgx.DB began: %w", context.Canceled)
+var ErrForeignTx = errors.New("dblease: leasepgx.WithTx was given a transaction that no leasepgx.DB began")
+
+// ScopeKey is the key under which a context has its leases and transactions, or else ErrForeignTx.
+type ScopeKey struct{}
 
 // DirectOf returns the direct way to the core behind a sql.DB from [Open].
 func DirectOf(db *sql.DB) Direct { return db.Driver().(*connector).core }

@@ -202,12 +202,15 @@ func (h *Holder) settle() {
 }
 
 func (h *Holder) cleanUp() {
+	leaked := h.leaksTx()
+	if h.tx != nil {
+		defer runHooks(h.abandonTx(), false)
+	}
 	if h.lease != nil {
-		defer h.lease.holderEnded(h, h.leaksTx())
+		defer h.lease.holderEnded(h, leaked)
 	}
 	defer h.ticket.End(h.ending)
 	defer h.release(false) // also when the user's code panics
-	h.tx = nil
 	h.cutStream(ErrRowsEnded, true)
 }
 

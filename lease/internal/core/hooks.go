@@ -1,5 +1,7 @@
 package core
 
+import "slices"
+
 // hook is a function that waits for a transaction to end in a given way.
 type hook struct {
 	onCommit bool
@@ -23,20 +25,39 @@ func (t *Tx) After(commit bool, fn func()) {
 	}
 }
 
-// RunHooks runs what is due at the end of a level.
+// RunHooks runs what is due at the end of a level, and of those that have ended with it.
 func (t *Tx) RunHooks() {
 	t.holder.mu.Lock()
-	if t.state == txOpen { // its holder ended under it
+	if t.state != txCommitted {
 		t.state = txRolledBack
 	}
-	committed, hooks := t.state == txCommitted, t.hooks
+	committed, hooks, inner := t.state == txCommitted, t.hooks, t.inner
 	t.hooks = nil
 	t.holder.mu.Unlock()
+	runHooks(hooks, committed)
+	for _, level := range slices.Backward(inner) {
+		level.RunHooks()
+	}
+}
+
+func runHooks(hooks []hook, committed bool) {
 	for _, h := range hooks {
 		if h.onCommit == committed {
 			h.fn()
 		}
 	}
+}
+
+// abandonTx forgets the open levels of a holder that ends, and returns their hooks, the outermost level's first.
+func (h *Holder) abandonTx() (hooks []hook) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for ; h.tx != nil; h.tx = h.tx.parent {
+		hooks = slices.Concat(h.tx.hooks, hooks)
+		h.tx.hooks = nil
+		h.tx.state = txAbandoned
+	}
+	return hooks
 }
 
 // CountAsCommitted corrects the fate of a level that has ended, if a statement of the user's had committed it before. It must come
@@ -45,4 +66,7 @@ func (t *Tx) CountAsCommitted() {
 	t.holder.mu.Lock()
 	defer t.holder.mu.Unlock()
 	t.state = txCommitted
+	for _, level := range t.inner {
+		level.state = txCommitted
+	}
 }

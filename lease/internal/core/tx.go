@@ -26,6 +26,7 @@ const (
 	txOpen txState = iota
 	txCommitted
 	txRolledBack
+	txAbandoned // its holder has ended under it, and its user has not ended it yet
 )
 
 // Tx is one level of a transaction: the outermost, or a savepoint. Goroutines may share it.
@@ -41,6 +42,7 @@ type Tx struct {
 	state txState
 	lost  bool
 	hooks []hook
+	inner []*Tx // the levels that were still open when this one ended
 }
 
 // Holder returns the holder of the transaction's connection.
@@ -87,7 +89,9 @@ func (h *Holder) begin(c *Call) error {
 		return err
 	}
 	t.marks = h.marks
+	h.mu.Lock()
 	h.tx = t
+	h.mu.Unlock()
 	h.history = max(h.history, used)
 	h.undone = false
 	c.Began = t
@@ -132,11 +136,21 @@ func (t *Tx) Enter(c *Call) error {
 	})
 }
 
+// Innermost returns the innermost level that is open inside this one, or else this one.
+func (t *Tx) Innermost() *Tx {
+	t.holder.mu.Lock()
+	defer t.holder.mu.Unlock()
+	if t.state == txOpen && t.holder.tx != nil {
+		return t.holder.tx
+	}
+	return t
+}
+
 // Finished reports whether the level has been committed or rolled back.
 func (t *Tx) Finished() bool {
 	t.holder.mu.Lock()
 	defer t.holder.mu.Unlock()
-	return t.state != txOpen
+	return t.state == txCommitted || t.state == txRolledBack
 }
 
 // Lost reports whether the level ended with its connection, and nothing else that the lease relies on did.
@@ -172,6 +186,9 @@ func (t *Tx) close(committed bool) {
 	defer h.mu.Unlock()
 	t.lost = h.broken && h.marks == 0
 	for h.tx != t.parent {
+		if h.tx != t {
+			t.inner = append(t.inner, h.tx)
+		}
 		h.tx.state = txRolledBack
 		h.tx = h.tx.parent
 	}

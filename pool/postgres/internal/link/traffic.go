@@ -6,6 +6,7 @@ import (
 	"io"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -23,9 +24,11 @@ type traffic struct {
 	io.Reader
 	io.Writer
 
-	busy  atomic.Bool   // something has been sent since the server last said that it was ready
-	large atomic.Bool   // a large message has been read
-	ready atomic.Uint64 // counts the times that the server has said so, in messages that have been read whole
+	busy    atomic.Bool   // something has been sent since the server last said that it was ready
+	large   atomic.Bool   // a large message has been read
+	ready   atomic.Uint64 // counts the times that the server has said so, in messages that have been read whole
+	waiting atomic.Int64  // when the Read began that has not returned yet, as the time since began; otherwise 0
+	began   time.Time
 
 	// These belong to Read, which pgx never calls twice at once.
 	header [5]byte
@@ -40,7 +43,9 @@ func (t *traffic) Write(p []byte) (int, error) {
 }
 
 func (t *traffic) Read(p []byte) (int, error) {
+	t.waiting.Store(int64(time.Since(t.began)))
 	n, err := t.Reader.Read(p)
+	t.waiting.Store(0)
 	for rest := p[:n]; len(rest) > 0; {
 		skipped := min(t.body, len(rest))
 		t.body -= skipped
@@ -74,7 +79,7 @@ func WatchTraffic(cc *pgx.ConnConfig) {
 	var last atomic.Pointer[traffic] // pgx makes one for each address that it tries
 	buildFrontend, afterConnect := cc.BuildFrontend, cc.AfterConnect
 	cc.BuildFrontend = func(r io.Reader, w io.Writer) *pgproto3.Frontend {
-		t := &traffic{Reader: r, Writer: w}
+		t := &traffic{Reader: r, Writer: w, began: time.Now()}
 		last.Store(t)
 		return buildFrontend(t, t)
 	}
@@ -89,6 +94,14 @@ func WatchTraffic(cc *pgx.ConnConfig) {
 
 // Lend says that the user's own code has the connection until the next call of dblease's. It may wait for a notification.
 func (l *Link) Lend() { l.Canceller.lent.Store(l.traffic) }
+
+// Silence returns for how long pgx has been waiting for the server's next bytes. Any goroutine may call it.
+func (l *Link) Silence() time.Duration {
+	if since := l.traffic.waiting.Load(); since != 0 {
+		return time.Since(l.traffic.began) - time.Duration(since)
+	}
+	return 0
+}
 
 // HoldsLargeBuffer reports whether FreeBuffer is worth a round trip. pgx reads each message into a buffer of that message's size, and
 // keeps the buffer and its last row until it reads others. On an idle connection that may be for ever.

@@ -21,17 +21,12 @@ const (
 	longestName = 63
 )
 
-// Server is how a [Hub] reaches the database.
-type Server struct {
-	// Connect makes a connection that passes its notifications to the handler.
-	Connect func(context.Context, pgconn.NotificationHandler) (*pgconn.PgConn, error)
-	// Exec runs a statement on some other connection.
-	Exec func(ctx context.Context, sql string) error
-}
+// Connect makes a connection that passes its notifications to the handler.
+type Connect func(context.Context, pgconn.NotificationHandler) (*pgconn.PgConn, error)
 
 // Hub has a connection, and a goroutine that serves it, only while it has subscribers. Goroutines may share it.
 type Hub struct {
-	server  Server
+	connect Connect
 	life    context.Context // ends with Close
 	end     context.CancelFunc
 	serving sync.WaitGroup
@@ -50,8 +45,8 @@ type subscriber struct {
 }
 
 // New returns a hub with no subscribers.
-func New(server Server) *Hub {
-	h := &Hub{server: server, subscribers: map[string]map[*subscriber]bool{}, interrupt: func() {}}
+func New(connect Connect) *Hub {
+	h := &Hub{connect: connect, subscribers: map[string]map[*subscriber]bool{}, interrupt: func() {}}
 	h.life, h.end = context.WithCancel(context.Background())
 	return h
 }

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// quiet is how long the connection may be without traffic before it is tested.
+	// quiet is how long the connection goes without a test.
 	quiet = 2 * time.Second
 	// patience is how long the server gets to answer.
 	patience = 3 * time.Second
@@ -105,7 +105,7 @@ type session struct {
 
 // run returns nil once there are no subscribers.
 func (s *session) run() (err error) {
-	s.conn, err = s.hub.server.Connect(s.hub.life, func(_ *pgconn.PgConn, n *pgconn.Notification) {
+	s.conn, err = s.hub.connect(s.hub.life, func(_ *pgconn.PgConn, n *pgconn.Notification) {
 		s.lastHeard = n.Channel
 		s.hub.deliver(n)
 	})
@@ -192,25 +192,15 @@ func (s *session) confirm() {
 	s.whole = true
 }
 
-// receive passes notifications on until ctx ends, or the connection fails.
+// receive passes notifications on until ctx ends or it is time to test the connection, and then tests it. So a new subscriber is not
+// told that the server listens if that has gone silent.
 func (s *session) receive(ctx context.Context) error {
-	for ctx.Err() == nil {
-		brief, cancel := context.WithTimeout(ctx, quiet)
-		err := s.conn.WaitForNotification(brief)
-		for err == nil {
-			err = s.conn.WaitForNotification(brief)
-		}
-		cancel()
-		if s.conn.IsClosed() {
-			return err
-		}
-		if ctx.Err() == nil {
-			if _, err := s.exec("-- ping"); err != nil {
-				return err
-			}
-		}
+	ctx, cancel := context.WithTimeout(ctx, quiet)
+	defer cancel()
+	for s.conn.WaitForNotification(ctx) == nil {
 	}
-	return nil
+	_, err := s.exec("-- ping")
+	return err
 }
 
 // refusePooler finds a transaction pooler that the configuration does not mention. A pooler of any kind makes up the process ID that it
@@ -225,8 +215,8 @@ func (s *session) refusePooler() error {
 	if _, err := s.exec("LISTEN " + name); err != nil {
 		return err
 	}
-	if err := s.hub.server.Exec(s.hub.life, "NOTIFY "+name); err != nil {
-		return err
+	if err := s.notifyFromElsewhere(name); err != nil {
+		return fmt.Errorf("dblease: Listen cannot test whether notifications pass through the pooler: %w", err)
 	}
 	ctx, cancel := context.WithTimeout(s.hub.life, patience)
 	defer cancel()
@@ -234,4 +224,15 @@ func (s *session) refusePooler() error {
 		return ErrPooled
 	}
 	return nil
+}
+
+func (s *session) notifyFromElsewhere(quotedChannel string) (err error) {
+	other := &session{hub: s.hub}
+	other.conn, err = s.hub.connect(s.hub.life, func(*pgconn.PgConn, *pgconn.Notification) {})
+	if err != nil {
+		return err
+	}
+	defer other.close()
+	_, err = other.exec("NOTIFY " + quotedChannel)
+	return err
 }

@@ -43,7 +43,8 @@ func (s *Standby) Await(ctx context.Context, need pool.Need) (pool.Progress, boo
 	if s.meetsLocked(need) {
 		return s.replayed.progress(), true
 	}
-	knownBehind := s.pause.active() && s.replayed != w.history.newest()
+	farBehind := s.lag > w.lag+longPatience && time.Since(s.seen.at) < trustedFor
+	knownBehind := farBehind || s.pause.active() && s.replayed != w.history.newest()
 	if s.problem != "" || knownBehind || !w.awaitSampleLocked(ctx, need) {
 		return pool.Progress{}, false
 	}
@@ -99,6 +100,9 @@ func (s *Standby) awaitReplayLocked(ctx context.Context, need pool.Need) {
 func (w *Watch) waitLocked(ctx context.Context, limit time.Duration, done func() bool) {
 	if done() {
 		return
+	}
+	if deadline, ok := ctx.Deadline(); ok { // most of the caller's time is for the primary, if this wait is in vain
+		limit = min(limit, time.Until(deadline)/4)
 	}
 	timer := time.NewTimer(limit)
 	defer timer.Stop()

@@ -17,6 +17,7 @@ type sample struct {
 	schema   uint64    // the version of the primary's schema then
 	lineage  string
 	position uint64
+	snapshot string // it changes whenever a transaction that has written ends; only the newest sample keeps it
 }
 
 func (s sample) progress() pool.Progress {
@@ -38,14 +39,18 @@ func (h *history) add(s sample) {
 	const mostSamples = 1024
 	last := h.newest()
 	s.since = s.at
+	// With no commit since the last sample, its position will do. The new one may lie inside a record of an open transaction, where no
+	// standby can get until more is flushed.
+	noCommit := s.snapshot != "" && s.snapshot == last.snapshot
 	switch {
 	case len(*h) == 0 || last.lineage != s.lineage || last.moves != s.moves:
 		*h = append((*h)[:0], s)
-	case s.position <= last.position:
+	case s.position <= last.position, noCommit:
 		s.since = last.since
 		s.position = last.position
 		(*h)[len(*h)-1] = s
 	default:
+		(*h)[len(*h)-1].snapshot = ""
 		*h = append(*h, s)
 	}
 	if len(*h) > mostSamples {

@@ -19,11 +19,12 @@ type Standby struct {
 	server  Server
 	watch   *Watch
 	asked   signal   // for a poll
-	sockets sync.Map // of its pool's open connections, by their *pgconn.PgConn
+	sockets sync.Map // its pool's open connections: a *link.Link for each *pgconn.PgConn
 
 	// Guarded by the watch's mu.
 	seen     report
 	problem  string        // a fault for which it cannot be used; being behind is none
+	refusal  string        // of its pool's last attempt to connect; reads go on trying
 	replayed sample        // the newest that it has, or zero
 	lag      time.Duration // for how long it had lacked a sample when it was last polled
 	schema   uint64        // of the last sample that it had
@@ -48,9 +49,9 @@ func (s *Standby) Health() pool.Health {
 	w.want()
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	health := pool.Health{Problem: s.problem, Lag: s.lag}
+	health := pool.Health{Problem: cmp.Or(s.problem, s.refusal), Lag: s.lag}
 	if s.replayed.at.IsZero() || s.lag > max(w.lag, patience) {
-		health.Problem = cmp.Or(s.problem, "it is further behind the primary than ReplicaLag allows")
+		health.Problem = cmp.Or(health.Problem, "it is further behind the primary than ReplicaLag allows")
 	}
 	return health
 }
@@ -111,10 +112,35 @@ func (s *Standby) lacksFirstSample() bool {
 }
 
 // Track lets the watch close a connection if the standby falls silent.
-func (s *Standby) Track(pg *pgconn.PgConn) { s.sockets.Store(pg, pg.Conn()) }
+func (s *Standby) Track(pg *pgconn.PgConn) { s.sockets.Store(pg, link.Of(pg)) }
 
 // Untrack takes Track back.
 func (s *Standby) Untrack(pg *pgconn.PgConn) { s.sockets.Delete(pg) }
+
+// cutSilent closes the connections that have been waiting for a while, so that their reads go to the primary. It spares the others,
+// since a pooler keeps the watch's question waiting while long results pass through.
+func (s *Standby) cutSilent() {
+	for _, value := range s.sockets.Range {
+		if l := value.(*link.Link); l.Silence() > answerBy/4 {
+			_ = l.Pg.Conn().Close() // whoever uses it gets the error
+		}
+	}
+}
+
+// NoteConnect follows an attempt of the pool to get a connection. Those have a set-up that the watch's own lacks.
+func (s *Standby) NoteConnect(err error) {
+	refusal := ""
+	if code := dberrors.Code(err); code != "" {
+		refusal = "it refuses the pool's connections or their set-up (SQLSTATE " + code + ")"
+	}
+	s.watch.mu.Lock()
+	isNew := refusal != s.refusal
+	s.refusal = refusal
+	s.watch.mu.Unlock()
+	if isNew && refusal != "" {
+		s.watch.warn(s.name, refusal)
+	}
+}
 
 // Position is a place in the log of one cluster's timeline.
 type Position struct {

@@ -11,7 +11,6 @@ package standby
 import (
 	"context"
 	"errors"
-	"net"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,7 +29,8 @@ const (
 	quietFor = 5 * time.Second       // with no traffic for this long, the watch stops
 
 	primaryQuery = `SELECT ('x' || pg_catalog.left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_flush_lsn()), 8))::bit(32)::int,
-		pg_catalog.pg_current_wal_flush_lsn() - '0/0', pg_catalog.pg_current_wal_insert_lsn() - '0/0', pg_catalog.current_setting('synchronous_commit')`
+		pg_catalog.pg_current_wal_flush_lsn() - '0/0', pg_catalog.pg_current_wal_insert_lsn() - '0/0', pg_catalog.current_setting('synchronous_commit'),
+		pg_catalog.pg_current_snapshot()`
 	standbyQuery = "SELECT pg_catalog.pg_is_in_recovery(), coalesce(pg_catalog.pg_last_wal_replay_lsn() - '0/0', 0)"
 )
 
@@ -244,6 +244,7 @@ func (w *Watch) sample(ctx context.Context, p *probe) {
 		if row[3] == "off" || w.asyncCommits.Load() {
 			s.position = pastLastRecord(row[2])
 		}
+		s.snapshot = row[4]
 		w.history.add(s)
 	})
 }
@@ -268,7 +269,7 @@ func (w *Watch) poll(ctx context.Context, s *Standby, p *probe) {
 	if p.unchanged >= eagerPolls {
 		time.Sleep(time.Millisecond - time.Since(p.answered))
 	}
-	connected, seen := p.conn != nil, report{at: time.Now()}
+	seen := report{at: time.Now()}
 	row, err := p.ask(ctx, standbyQuery)
 	seen.err = err
 	if err == nil {
@@ -283,10 +284,8 @@ func (w *Watch) poll(ctx context.Context, s *Standby, p *probe) {
 		}
 		s.seen = seen
 	})
-	if connected && errors.Is(err, context.DeadlineExceeded) {
-		for _, socket := range s.sockets.Range {
-			_ = socket.(net.Conn).Close() // the reads that wait for it go to the primary
-		}
+	if errors.Is(err, context.DeadlineExceeded) {
+		s.cutSilent()
 	}
 }
 

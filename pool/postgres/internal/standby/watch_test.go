@@ -78,9 +78,10 @@ func TestProgressCountsForNothingOnceThePrimaryHasMovedOrThePollIsOld(t *testing
 
 func TestAStandbyThatStaysBehindIsSeldomWaitedFor(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		_, s := watching(0)
+		w, s := watching(0)
 		waits := 0
 		for range 1000 {
+			w.history[1].since = time.Now() // it is only just behind
 			s.tell(100, nil)
 			began := time.Now()
 			_, ready := s.Await(t.Context(), pool.Need{Mark: 2})
@@ -95,6 +96,31 @@ func TestAStandbyThatStaysBehindIsSeldomWaitedFor(t *testing.T) {
 		s.tell(200, nil)
 		_, ready := s.Await(t.Context(), pool.Need{Mark: 2})
 		require.True(t, ready, "one that has caught up needs no wait")
+	})
+}
+
+func TestAStandbyThatIsFarBehindIsNotWaitedFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		_, s := watching(0)
+		s.tell(100, nil)
+		began := time.Now()
+		_, ready := s.Await(t.Context(), pool.Need{Mark: 2})
+		require.False(t, ready)
+		require.Zero(t, time.Since(began))
+	})
+}
+
+func TestAWaitLeavesMostOfTheDeadline(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w, s := watching(0)
+		w.history[1].since = time.Now()
+		s.tell(100, nil)
+		ctx, cancel := context.WithTimeout(t.Context(), 12*time.Millisecond)
+		defer cancel()
+		began := time.Now()
+		_, ready := s.Await(ctx, pool.Need{Mark: 2})
+		require.False(t, ready)
+		require.Equal(t, 3*time.Millisecond, time.Since(began))
 	})
 }
 
