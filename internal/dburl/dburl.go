@@ -51,7 +51,7 @@ func Parse(text string) (URL, error) {
 	case "postgres", "postgresql":
 		u.Backend = Postgres
 	default:
-		if err := firstOf(text, serverName); err != nil && !strings.Contains(text, "://") {
+		if err := firstOf(text, serverName()); err != nil && !strings.Contains(text, "://") {
 			return u, err
 		}
 		return u, fmt.Errorf("dblease: DATABASE_URL has the unknown scheme %q; want sqlite:, sqlite3:, file:, "+

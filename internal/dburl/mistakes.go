@@ -14,51 +14,59 @@ import (
 
 // mistake is a sign that a text is not what its writer meant.
 type mistake struct {
-	sign  *regexp.Regexp
-	cause string // it follows the setting's name
+	pattern string
+	cause   string // it follows the setting's name
 }
 
-func signOf(pattern, cause string) mistake { return mistake{regexp.MustCompile(pattern), cause} }
-
+// The causes that several signs share.
 const (
-	alone     = "want the URL alone"
-	wantURL   = "want a URL such as sqlite:app.db or postgres://user@host/name"
-	extension = `\.(?i:db3?|s3db|sl3|sqlite3?)`
+	alone        = "want the URL alone"
+	wantURL      = "want a URL such as sqlite:app.db or postgres://user@host/name"
+	hasVariable  = "has a variable that was not replaced by its value"
+	hasComment   = "ends in a comment; " + alone
+	hasInnerURL  = "has something before its URL, or a second URL; " + alone
+	hasName      = "starts with a setting's name; " + alone
+	hasSwallowed = "has one setting inside the value of another; separate them with & in a URL, and with spaces in a string such as host=db dbname=app"
 )
 
-var (
-	variable    = signOf("\\$[{(A-Za-z_]|[{}`]|^%[A-Z_]{3,}%", "has a variable that was not replaced by its value")
-	placeholder = signOf(`[<>]|^\[[^:]*\]$`, "has a placeholder that was not filled in")
-	comment     = signOf(`\s#(\s|[^.]*$)|`+extension+`\s*#`, "ends in a comment; "+alone)
-	invisible   = signOf(`[\p{Cc}\p{Cf}\x{FFFD}]`, "has a line break or another invisible character")
-	quote       = signOf(`["“”‘’]|^'|'$`, "has a quotation mark; "+alone)
-	command     = signOf(`^(\$ +)?(psql|pgcli|sqlite3?|export|set|setx|env|ENV)\s`, "starts with a command; "+alone)
-	innerURL    = signOf(`(?i)://|\b(sqlite3?|file|postgres(ql)?):`, "has something before its URL, or a second URL; "+alone)
-	serverName  = signOf(`(?i)^(.*@)?(localhost|\d+(\.\d+){3}|\[[\da-f:]+\]|[\w.-]+\.(com|net|org|io|co|dev|tech|cloud|internal))(/|$)|^[^/\\]*:\d+(/|$)`,
-		"is only a server's address; want postgres://user@host:port/name")
-	knownFile = regexp.MustCompile(extension + `$`)
-)
+const extension = `\.(?i:db3?|s3db|sl3|sqlite3?)`
 
-// mistakesInAnyName are looked for in the name of each new SQLite file.
-var mistakesInAnyName = []mistake{
-	invisible, command, variable, placeholder, comment, innerURL, quote,
-	signOf(extension+`[\s;,&]`, "has more text after the file's name; "+alone+", with any parameters after a ?"),
-	signOf(`^[\w ]*[ _A-Z]\w*\s*(=|: )`, "starts with a setting's name; "+alone),
+var knownFile = regexp.MustCompile(extension + `$`)
+
+func placeholder() mistake {
+	return mistake{`[<>]|^\[[^:]*\]$`, "has a placeholder that was not filled in"}
 }
 
-// mistakesInOddNames are also looked for if the name does not end as that of a SQLite file usually does.
-var mistakesInOddNames = []mistake{signOf(`[:=@;,|*]`, "does not look like the name of a file; "+wantURL)}
+func serverName() mistake {
+	const host = `localhost|\d+(\.\d+){3}|\[[\da-f:]+\]|[\w.-]+\.(com|net|org|io|co|dev|tech|cloud|internal)`
+	return mistake{`(?i)^(.*@)?(` + host + `)(/|$)|^[^/\\]*:\d+(/|$)`, "is only a server's address; want postgres://user@host:port/name"}
+}
 
-// mistakesInBareWords are also looked for if there is neither such an ending nor a scheme.
-var mistakesInBareWords = []mistake{
-	serverName,
-	signOf(`(?i)^(null|nil|none|undefined|true|false|todo|tbd|x+|\.{3}|-|change.?(me|this|it)|replace.?me|your[^/]*|placeholder|redacted|`+
-		`memory|sqlite3?|postgres(ql)?|\w*(_url|_uri|_dsn)|[^/\\.]* [^/\\.]*)$`, "is a word or a phrase, and no URL; "+wantURL),
+// inAnyName lists what is looked for in the name of each new SQLite file.
+func inAnyName() []mistake {
+	return []mistake{
+		{`[\p{Cc}\p{Cf}\x{FFFD}]`, "has a line break or another invisible character"},
+		{`^(\$ +)?(psql|pgcli|sqlite3?|export|set|setx|env|ENV)\s`, "starts with a command; " + alone},
+		{"\\$[{(A-Za-z_]|[{}`]|^%[A-Z_]{3,}%", hasVariable},
+		placeholder(),
+		{`\s#(\s|[^.]*$)|` + extension + `\s*#`, hasComment},
+		{`(?i)://|\b(sqlite3?|file|postgres(ql)?):`, hasInnerURL},
+		{`["“”‘’]|^'|'$`, "has a quotation mark; " + alone},
+		{extension + `[\s;,&]`, "has more text after the file's name; " + alone + ", with any parameters after a ?"},
+		{`^[\w ]*[ _A-Z]\w*\s*(=|: )`, hasName},
+	}
+}
+
+// inBareWords lists what is also looked for if there is no scheme, and the name does not end as that of a SQLite file usually does.
+func inBareWords() []mistake {
+	const words = `null|nil|none|undefined|true|false|todo|tbd|x+|\.{3}|-|change.?(me|this|it)|replace.?me|your[^/]*|placeholder|redacted|` +
+		`memory|sqlite3?|postgres(ql)?|\w*(_url|_uri|_dsn)`
+	return []mistake{serverName(), {`(?i)^(` + words + `|[^/\\.]* [^/\\.]*)$`, "is a word or a phrase, and no URL; " + wantURL}}
 }
 
 func firstOf(text string, mistakes ...mistake) error {
 	for _, m := range mistakes {
-		if m.sign.MatchString(text) {
+		if regexp.MustCompile(m.pattern).MatchString(text) {
 			return fmt.Errorf("dblease: DATABASE_URL %s", m.cause)
 		}
 	}
@@ -75,13 +83,13 @@ func (u URL) CheckNewFile() error {
 	if exists(filepath.Dir(path)) {
 		name = name[strings.LastIndexAny(name, "/"+string(filepath.Separator))+1:]
 	}
-	err = firstOf(name, mistakesInAnyName...)
+	err = firstOf(name, inAnyName()...)
 	odd := !knownFile.MatchString(name)
 	if err == nil && odd && u.Scheme == "" && strings.HasPrefix(u.Rest, name) {
-		err = firstOf(name, mistakesInBareWords...)
+		err = firstOf(name, inBareWords()...)
 	}
 	if err == nil && odd {
-		err = firstOf(name, mistakesInOddNames...)
+		err = firstOf(name, mistake{`[:=@;,|*]`, "does not look like the name of a file; " + wantURL})
 	}
 	if err != nil {
 		return fmt.Errorf("%w. If you do mean a new SQLite file of that name, create it empty first", err)
@@ -99,28 +107,29 @@ var (
 	// foreignKeyword matches the name of a variable, or another driver's name for a part of the address.
 	foreignKeyword = regexp.MustCompile(`(?i)^(host(name)?|server|address|port|db|dbname|database|user(name|_?id)?|uid|pass(word)?|pwd|sslmode|` +
 		`conn(ection)?(_?str(ing)?)?|(pg|postgres_|db_|database_)[a-z_]+|\w*(url|uri|dsn))$`)
-	trailingComment = signOf(`\s#`, comment.cause)
-	swallowed       = signOf(`(?i)(password|pwd)\s*=|[;,]\s*\w+\s*=`,
-		"has one setting inside the value of another; separate them with & in a URL, and with spaces in a string such as host=db dbname=app")
 )
 
 // CheckText refuses a PostgreSQL URL or keyword string that the driver would read as other than it was meant.
 func (u URL) CheckText() error {
 	if u.Scheme != "" {
-		return firstOf(u.Rest, trailingComment,
-			signOf(`^//:@`, "has an empty user name and password, as if the variables in it were not set"),
-			signOf(`^[^?]*\s\w+\s*=`, "mixes a URL with a string such as host=db dbname=app; put the parameters after a ?"))
+		return firstOf(u.Rest,
+			mistake{`\s#`, hasComment},
+			mistake{`^//:@`, "has an empty user name and password, as if the variables in it were not set"},
+			mistake{`^[^?]*\s\w+\s*=`, "mixes a URL with a string such as host=db dbname=app; put the parameters after a ?"})
 	}
 	return firstOf(quoted.ReplaceAllString(u.Rest, "''"),
-		signOf(`\s#[^=]*$|\s#\s`, comment.cause),
-		signOf(`(^|\s)\w+=\s+\w+=`, "has a keyword with no value, which would take the next keyword for it; write ''"),
-		signOf(`^\w+\s*=\s*["']?(host|dbname|user|port|postgres(ql)?)(=|://)`, "starts with a setting's name; "+alone))
+		mistake{`\s#[^=]*$|\s#\s`, hasComment},
+		mistake{`(^|\s)\w+=\s+\w+=`, "has a keyword with no value, which would take the next keyword for it; write ''"},
+		mistake{`^\w+\s*=\s*["']?(host|dbname|user|port|postgres(ql)?)(=|://)`, hasName})
 }
 
 // CheckParts does the same for what the driver has made of it: the host, user and database, and the settings for the server.
 func (u URL) CheckParts(host, user, database string, settings map[string]string) error {
+	password := mistake{`(?i)(password|pwd)\s*=`, hasSwallowed}
 	for _, part := range []string{host, user, database} {
-		if err := firstOf(part, swallowed, signOf(`://`, innerURL.cause), signOf(`\$[{(]|^\$|\{\{`, variable.cause), placeholder); err != nil {
+		err := firstOf(part, password, mistake{`[;,]\s*\w+\s*=`, hasSwallowed}, mistake{`://`, hasInnerURL},
+			mistake{`\$[{(]|^\$|\{\{`, hasVariable}, placeholder())
+		if err != nil {
 			return err
 		}
 	}
@@ -129,7 +138,7 @@ func (u URL) CheckParts(host, user, database string, settings map[string]string)
 			return fmt.Errorf("dblease: DATABASE_URL has the keyword %s, which PostgreSQL does not know; %s, or a string such as "+
 				"host=db dbname=app user=app", name, alone)
 		}
-		if err := firstOf(name+" "+value, signOf(`(?i)(password|pwd)\s*=`, swallowed.cause), signOf(`^\S*://|^\S* +postgres(ql)?://`, innerURL.cause)); err != nil {
+		if err := firstOf(name+" "+value, password, mistake{`^\S*://|^\S* +postgres(ql)?://`, hasInnerURL}); err != nil {
 			return err
 		}
 	}

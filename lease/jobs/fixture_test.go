@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"os"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -15,7 +14,6 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/dblease/dblease"
-	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/testdb"
 	"github.com/dblease/dblease/lease"
 	"github.com/dblease/dblease/pool"
@@ -96,11 +94,6 @@ func (f *fixture) awaitFailed(n int) (jobs []Job) {
 		return len(jobs) == n
 	})
 	return jobs
-}
-
-// waitsWith reports whether a connection is held for a statement with this verb.
-func (f *fixture) waitsWith(verb string) bool {
-	return slices.ContainsFunc(f.Holders(), func(h dberrors.Holder) bool { return strings.HasPrefix(h.LastSQL, verb) })
 }
 
 func (f *fixture) logged(text string) int { return strings.Count(f.log.String(), text) }
