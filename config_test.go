@@ -98,25 +98,26 @@ func TestAPastedMistakeIsRefusedAndCreatesNothing(t *testing.T) {
 	for cause, texts := range map[string][]string{
 		"variable that was not": {
 			"${DATABASE_URL}", "$DATABASE_URL", "%DATABASE_URL%", "${{Postgres.DATABASE_URL}}", "{{ .Values.url }}", "$(cat url)", "sqlite:${NAME}.db",
-			"sqlite:$HOME/app.db", "postgres://app:hunter2@127.0.0.1:1/${DB}", "host=$PGHOST",
+			"sqlite:$HOME/app.db", "%DB%", "%database_url%", "postgres://app:hunter2@127.0.0.1:1/${DB}", "host=$PGHOST",
 		},
 		"placeholder":      {"<your database url>", "[YOUR-URL]", "sqlite:<name>.db", "host=<host>"},
 		"server's address": {"127.0.0.1:5432", "localhost:5432", "localhost", "[::1]:5432", "db.example.com", "app@db.example.com/app", "app:hunter2@db:5432/app"},
 		"comment":          {"sqlite:app.db # local", "app.db #local", "app.db # was old.db", ":memory: # tests", server + " # local", "host=127.0.0.1 # port=2"},
 		"command":          {"psql '" + server + "?sslmode=require'", "export DATABASE_URL=app.db", "sqlite3 app.db", "$ psql " + server},
-		"before its URL":   {"DATABASE_URL: " + server, "--url " + server, "host=db dbname=" + server},
-		"setting's name":   {"DB_DSN=" + server, "DB=host=db password=hunter2", "Data Source=app.db", "DATABASE_URL: app.db"},
-		"does not know":    {"PGPASSWORD=hunter2 PGHOST=db", "hostname=db password=hunter2", "DB_PATH=app.db", "Host=db Password=hunter2", "Server=db;Password=hunter2"},
-		"inside the value": {"host=127.0.0.1;port=1;password=hunter2", "postgres://127.0.0.1:1/app;password=hunter2"},
+		"before its URL":   {"--url " + server, "host=db dbname=" + server},
+		"setting's name":   {"DB_DSN=" + server, "DB=host=db password=hunter2", "Data Source=app.db", "DATABASE_URL: app.db", "DATABASE_URL: " + server},
+		"does not know":    {"PGPASSWORD=hunter2 PGHOST=db", "hostname=db password=hunter2", "DB_PATH=app.db", "Host=db Password=hunter2", "Server=db;Password=hunter2", "Filename=app.db"},
+		"inside the value": {"host=127.0.0.1;port=1;password=hunter2", "postgres://127.0.0.1:1/app;password=hunter2", "host=127.0.0.1,port=1,password=hunter2"},
 		"no value":         {"host=127.0.0.1 user= password=hunter2", "password= dbname=app"},
 		"mixes a URL":      {"postgres://127.0.0.1:1/app password=hunter2"},
-		"empty user":       {"postgres://:@:/"},
+		"empty user":       {"postgres://:@:/", "postgres://@:/"},
+		"%3A in its user":  {"postgres://app%3Ahunter2@127.0.0.1:1/app"},
 		"more than one":    {server + "," + server},
 		"quotation mark":   {"“app.db”", `sqlite:app.db"`},
-		"invisible":        {"\ufeffapp.db", "app.db\nPORT=8080"},
-		"more text":        {"app.db;", "sqlite:app.db&mode=ro"},
-		"word or a phrase": {"undefined", "null", "changeme", "DATABASE_URL", "your database url"},
-		"look like":        {"sqlite::memory", "app@db"},
+		"invisible":        {"\ufeffapp.db", "app.db\nPORT=8080", "sqlite: app.db"},
+		"more text":        {"app.db;", "sqlite:app.db&mode=ro", `sqlite:app.db\n`, "sqlite:app.db)", "sqlite:app.db."},
+		"word or a phrase": {"undefined", "null", "changeme", "DATABASE_URL", "your database url", "process.env.DATABASE_URL", "DB_CONNECTION_STRING"},
+		"look like":        {"sqlite::memory", "sqlite:memory", "app@db", "env(DATABASE_URL)", "••••••", "(null)", "5432", "~", "__DB__", "cG9zdGdyZXM6Ly9hcHBAZGIvYXBwCg=="},
 	} {
 		for _, text := range texts {
 			t.Chdir(t.TempDir())
@@ -163,6 +164,7 @@ func TestListsOfReplicas(t *testing.T) {
 		"": nil, a + " " + b: {a, b}, a + "," + b + ",": {a, b}, a + ";\n " + b: {a, b},
 		"host=a1,a2 dbname=app":                {"host=a1,a2 dbname=app"},
 		"host=a dbname=app, host=b dbname=app": {"host=a dbname=app", "host=b dbname=app"},
+		"host=a port=1, port=2 host=b":         {"host=a port=1", "port=2 host=b"},
 		"host=a dbname=app " + b:               {"host=a dbname=app", b},
 	} {
 		t.Setenv("DATABASE_POOL_REPLICAS", text)
@@ -185,6 +187,8 @@ func TestSQLiteURLsOpenTheFileTheyName(t *testing.T) {
 		"sqlite:café déjà.db": "café déjà.db", "file:a%20b%3F.db": "a b?.db", "100% #1.db": "100% #1.db",
 		"mydb": "mydb", "./localhost": "localhost", "sqlite:null": "null", "me@example.com.db": "me@example.com.db", "DIR/10:30.sqlite": "10:30.sqlite",
 		"sqlite:%C3%A9t%C3%A9.data": "été.data", "ann's.db": "ann's.db",
+		"DIR/tenant_id=5.db": "tenant_id=5.db", "DIR/export 2027.db": "export 2027.db", "O’Brien.db": "O’Brien.db", "{3F25}.db": "{3F25}.db",
+		"a$b.db": "a$b.db", "app.dev": "app.dev", "yourapp.data": "yourapp.data", "DIR/me@example.com": "me@example.com",
 	} {
 		t.Run(address, func(t *testing.T) {
 			dir, err := os.MkdirTemp("", "dblease-") // the name of TempDir would hold the test's

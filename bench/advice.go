@@ -156,8 +156,12 @@ func (s *sweep) noteServer(r *Report) {
 	}
 	for _, result := range r.Results {
 		if total := result.Size * s.Processes; !s.allows(result.Size) {
-			r.note("%d connections in each of %d processes make %d, but max_connections allows %d. Keep the size "+
-				"to %d or less, or use PgBouncer.", result.Size, s.Processes, total, s.limit, s.limit/s.Processes)
+			remedy := "Run fewer processes"
+			if most := s.limit / s.Processes; most > 0 {
+				remedy = fmt.Sprintf("Keep the size to %d or less", most)
+			}
+			r.note("%d connections in each of %d processes make %d, but max_connections allows %d. %s, or use PgBouncer.",
+				result.Size, s.Processes, total, s.limit, remedy)
 			return
 		}
 	}

@@ -24,11 +24,24 @@ func Get[T any](ctx context.Context, db *DB, query string, args ...any) (T, erro
 	return scanNew[T](db, func(dest any) error { return db.GetContext(ctx, dest, query, args...) })
 }
 
-// Select is [DB.SelectContext] with a typed result. With any error the result is nil.
-func Select[T any](ctx context.Context, db *DB, query string, args ...any) ([]T, error) {
-	var all []T
+// Select is [DB.SelectContext] with a typed result, whose elements are as [Get] would return them. With any error the result is nil.
+func Select[T any](ctx context.Context, db *DB, query string, args ...any) (all []T, err error) {
+	// In a slice, sqlx cannot scan NULL into a pointer, and lets one row's RawBytes overwrite another's.
+	if t := reflect.TypeFor[T](); t.Kind() == reflect.Pointer && !db.hasColumns(t.Elem()) || t == reflect.TypeFor[sql.RawBytes]() {
+		return collect(Each[T](ctx, db, query, args...))
+	}
 	if err := db.SelectContext(ctx, &all, query, args...); err != nil {
 		return nil, err
+	}
+	return all, nil
+}
+
+func collect[T any](rows iter.Seq2[T, error]) (all []T, err error) {
+	for row, err := range rows {
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, row)
 	}
 	return all, nil
 }
@@ -40,6 +53,9 @@ func Each[T any](ctx context.Context, db *DB, query string, args ...any) iter.Se
 		stopped := false
 		err := db.eachRow(ctx, query, args, func(row *values.Result) bool {
 			value, err := scanNew[T](db, func(dest any) error { return db.scan(row, dest, (*scan.Plans).Get, (*sqlx.DB).GetContext) })
+			if row.Rows == 0 && err == sql.ErrNoRows {
+				return false
+			}
 			stopped = !yield(value, err) || err != nil
 			return !stopped
 		})
@@ -68,7 +84,8 @@ func (db *DB) hasColumns(t reflect.Type) bool {
 	return t.Kind() == reflect.Struct && !reflect.PointerTo(t).Implements(reflect.TypeFor[sql.Scanner]()) && len(db.Mapper.TypeMap(t).Index) > 0
 }
 
-// eachRow passes each row of a query to visit as a result of its own, until that returns false.
+// eachRow passes each row of a query to visit as a result of its own, until that returns false. If there is none, it passes an empty result,
+// so that columns which do not fit are found out all the same.
 func (db *DB) eachRow(ctx context.Context, query string, args []any, visit func(*values.Result) bool) (err error) {
 	rows, err := db.openRows(ctx, query, args)
 	if err != nil {
@@ -77,11 +94,14 @@ func (db *DB) eachRow(ctx context.Context, query string, args []any, visit func(
 	defer func() { err = cmp.Or(err, rows.Close()) }()
 	row := &values.Result{Columns: rows.Columns(), Rows: 1, Done: true}
 	row.Values = make([]driver.Value, len(row.Columns.Names))
-	for {
+	for first := true; ; first = false {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 		switch err := rows.Next(row.Values); {
+		case err == io.EOF && first:
+			visit(&values.Result{Columns: row.Columns, Done: true})
+			return nil
 		case err == io.EOF:
 			return nil
 		case err != nil:

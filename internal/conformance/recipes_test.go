@@ -52,7 +52,7 @@ func TestAuthenticationSharesTheLeaseAndTheRouteKeepsItsName(t *testing.T) {
 
 func TestAnExistingPgxpoolConfigComesAlong(t *testing.T) {
 	t.Parallel()
-	config, err := pgxpool.ParseConfig(testdb.Postgres.URL(t))
+	config, err := pgxpool.ParseConfig(testdb.With(testdb.Postgres.URL(t), "pool_max_conns=9"))
 	require.NoError(t, err)
 	config.MaxConns = 3
 	config.ConnConfig.RuntimeParams["application_name"] = "shop"

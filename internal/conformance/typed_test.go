@@ -56,13 +56,14 @@ func TestTypedReadsScanAsGetContextDoes(t *testing.T) {
 			if b == testdb.SQLite {
 				readsAs(ctx, f, []person{{2, "bob"}}, "SELECT id, name FROM users WHERE id = @id", sql.Named("id", 2))
 			}
-			null, err := lease.Get[*string](ctx, f.DB, "SELECT max(name) FROM users WHERE id = 0")
+			readsAs(ctx, f, []*string{nil, new("ann")}, "SELECT nullif(name, 'bob') FROM users WHERE id < 3 ORDER BY id DESC")
+			empty, err := gather(lease.Each[person](ctx, f.DB, two, 0))
 			require.NoError(t, err)
-			require.Nil(t, null)
+			require.Empty(t, empty)
 			none, err := lease.Get[*person](ctx, f.DB, two, 0)
 			require.ErrorIs(t, err, sql.ErrNoRows)
 			require.Nil(t, none)
-			for _, bad := range []string{"SELECT id, name, 1 AS extra FROM users", "SELECT name AS id FROM users", "SELEC"} {
+			for _, bad := range []string{"SELECT id, name, 1 AS extra FROM users", "SELECT 1 AS extra WHERE false", "SELECT name AS id FROM users", "SELEC"} {
 				want := f.GetContext(ctx, new(person), bad)
 				require.Error(t, want)
 				_, err = gather(lease.Each[person](ctx, f.DB, bad))

@@ -63,10 +63,14 @@ func Parse(text string) (URL, error) {
 // ParseFor is Parse for a caller that serves one backend.
 func ParseFor(backend, text string) (URL, error) {
 	u, err := Parse(text)
-	if err == nil && u.Backend != backend {
-		err = fmt.Errorf("dblease: DATABASE_URL is for %s; want a %s URL, or use dblease.Open", u.Backend, backend)
+	switch {
+	case err != nil || u.Backend == backend:
+		return u, err
+	case u.Scheme == "" && backend == Postgres:
+		return u, firstOf(u.Rest, variable(), placeholder(), serverName(), mistake{`://`, hasInnerURL},
+			mistake{``, "has no scheme; want postgres://user@host/name, or use dblease.Open for a SQLite file"})
 	}
-	return u, err
+	return u, fmt.Errorf("dblease: DATABASE_URL is for %s; want a %s URL, or use dblease.Open", u.Backend, backend)
 }
 
 // Redact hides anything in text that may be a password.

@@ -6,10 +6,14 @@ import (
 	"strings"
 )
 
-var hostKeyword = regexp.MustCompile(`(^|\s)host\s*=`)
+var (
+	hostKeyword  = regexp.MustCompile(`(^|\s)host\s*=`)
+	commaBetween = regexp.MustCompile(`\s*[,;]\s+(\w+\s*=|(?i:postgres(ql)?://))`)
+)
 
 // Split cuts a list of PostgreSQL's URLs or keyword strings. White space, commas and semicolons may also stand inside one of those, so
-// a new one begins only at a scheme, or where the keyword comes again with which the list began.
+// a new one begins only at a scheme, or where the list's first keyword comes again. But if keyword strings have a comma and a space between
+// them, only that counts.
 func Split(list string) (urls []string, err error) {
 	list = strings.Trim(list, ",; \t\r\n")
 	start := `(?i:postgres(ql)?://)`
@@ -17,6 +21,9 @@ func Split(list string) (urls []string, err error) {
 		start += "|" + strings.TrimRight(first, "= \t\r\n") + `\s*=`
 	}
 	separator := regexp.MustCompile(`[\s,;]+(` + start + `)`)
+	if keywords.MatchString(list) && commaBetween.MatchString(list) {
+		separator = commaBetween
+	}
 	for list != "" {
 		url, rest := list, ""
 		if at := separator.FindStringSubmatchIndex(list); at != nil {

@@ -22,7 +22,8 @@ type mistake struct {
 const (
 	alone        = "want the URL alone"
 	wantURL      = "want a URL such as sqlite:app.db or postgres://user@host/name"
-	hasVariable  = "has a variable that was not replaced by its value"
+	hasInvisible = "has a line break, a stray space or another invisible character"
+	hasQuote     = "has a quotation mark; " + alone
 	hasComment   = "ends in a comment; " + alone
 	hasInnerURL  = "has something before its URL, or a second URL; " + alone
 	hasName      = "starts with a setting's name; " + alone
@@ -33,35 +34,55 @@ const extension = `\.(?i:db3?|s3db|sl3|sqlite3?)`
 
 var knownFile = regexp.MustCompile(extension + `$`)
 
+func variable() mistake {
+	return mistake{`\$[{(]|\$[A-Z_]{2}|\{\{|^%[A-Za-z_]+%$|^%[A-Z_]{3,}%`, "has a variable that was not replaced by its value"}
+}
+
 func placeholder() mistake {
-	return mistake{`[<>]|^\[[^:]*\]$`, "has a placeholder that was not filled in"}
+	return mistake{`^<|>$|/<|^\[[^:]*\]$`, "has a placeholder that was not filled in"}
 }
 
 func serverName() mistake {
-	const host = `localhost|\d+(\.\d+){3}|\[[\da-f:]+\]|[\w.-]+\.(com|net|org|io|co|dev|tech|cloud|internal)`
+	const host = `localhost|\d+(\.\d+){3}|\[[\da-f:]+\]|[\w.-]+\.(com|net|org|internal)|[\w.-]+\.[\w-]+\.(io|co|dev|tech|cloud|local)`
 	return mistake{`(?i)^(.*@)?(` + host + `)(/|$)|^[^/\\]*:\d+(/|$)`, "is only a server's address; want postgres://user@host:port/name"}
 }
 
-// inAnyName lists what is looked for in the name of each new SQLite file.
+// inAnyName lists what is looked for in the name of each new SQLite file. A program may make those from data, so it is little.
 func inAnyName() []mistake {
 	return []mistake{
-		{`[\p{Cc}\p{Cf}\x{FFFD}]`, "has a line break or another invisible character"},
-		{`^(\$ +)?(psql|pgcli|sqlite3?|export|set|setx|env|ENV)\s`, "starts with a command; " + alone},
-		{"\\$[{(A-Za-z_]|[{}`]|^%[A-Z_]{3,}%", hasVariable},
+		{`\p{Cc}`, hasInvisible},
+		variable(),
 		placeholder(),
 		{`\s#(\s|[^.]*$)|` + extension + `\s*#`, hasComment},
 		{`(?i)://|\b(sqlite3?|file|postgres(ql)?):`, hasInnerURL},
-		{`["“”‘’]|^'|'$`, "has a quotation mark; " + alone},
-		{extension + `[\s;,&]`, "has more text after the file's name; " + alone + ", with any parameters after a ?"},
-		{`^[\w ]*[ _A-Z]\w*\s*(=|: )`, hasName},
+		{extension + "[\"'”’`]$", hasQuote},
+		{extension + `([;,&)\\]|\s[^(]|\.$)`, "has more text after the file's name; " + alone + ", with any parameters after a ?"},
 	}
 }
 
-// inBareWords lists what is also looked for if there is no scheme, and the name does not end as that of a SQLite file usually does.
-func inBareWords() []mistake {
-	const words = `null|nil|none|undefined|true|false|todo|tbd|x+|\.{3}|-|change.?(me|this|it)|replace.?me|your[^/]*|placeholder|redacted|` +
-		`memory|sqlite3?|postgres(ql)?|\w*(_url|_uri|_dsn)`
-	return []mistake{serverName(), {`(?i)^(` + words + `|[^/\\.]* [^/\\.]*)$`, "is a word or a phrase, and no URL; " + wantURL}}
+// atTheStart lists what is looked for in a path that does not start with a folder which exists.
+func atTheStart() []mistake {
+	return []mistake{
+		{`^[\s\p{Cf}\p{Z}]`, hasInvisible},
+		{`^(\$ +)?(psql|pgcli|sqlite3?|export|set|setx|env|ENV)[\s;]`, "starts with a command; " + alone},
+		{"^[\"'“”‘’`]", hasQuote},
+		{`^([A-Z_]+|Data Source)\s*(=|: )`, hasName},
+	}
+}
+
+// inOddNames lists what is also looked for there if the name does not end as that of a SQLite file usually does.
+func inOddNames(hasScheme bool) []mistake {
+	const noFile = "does not look like the name of a file; " + wantURL
+	if hasScheme {
+		return []mistake{{`[:=@;,|*${}]|^memory$`, noFile}}
+	}
+	const words = `null|nil|none|undefined|true|false|todo|tbd|x+|change.?(me|this|it)|replace.?me|your[-_].*|placeholder|redacted|` +
+		`memory|sqlite3?|postgres(ql)?|(db|database)_(url|uri|dsn)`
+	return []mistake{
+		serverName(),
+		{`^(?i:` + words + `|[^.]* [^.]*)$|(^|\.)[A-Z]+(_[A-Z]+)+$`, "is a word or a phrase, and no URL; " + wantURL},
+		{`[^\p{L}\p{M}\p{N} ._+/\\-]|^[^\p{L}.]*$|^__|[.-]$|^[A-Za-z0-9+]{32,}$`, noFile},
+	}
 }
 
 func firstOf(text string, mistakes ...mistake) error {
@@ -79,18 +100,19 @@ func (u URL) CheckNewFile() error {
 	if path == "" || err != nil || exists(path) {
 		return nil
 	}
-	name, _, _ := strings.Cut(u.Rest, "?")
+	written, _, _ := strings.Cut(u.Rest, "?")
+	name := written
 	if exists(filepath.Dir(path)) {
 		name = name[strings.LastIndexAny(name, "/"+string(filepath.Separator))+1:]
 	}
-	err = firstOf(name, inAnyName()...)
-	odd := !knownFile.MatchString(name)
-	if err == nil && odd && u.Scheme == "" && strings.HasPrefix(u.Rest, name) {
-		err = firstOf(name, inBareWords()...)
+	mistakes := inAnyName()
+	if name == written {
+		mistakes = append(atTheStart(), mistakes...)
 	}
-	if err == nil && odd {
-		err = firstOf(name, mistake{`[:=@;,|*]`, "does not look like the name of a file; " + wantURL})
+	if name == written && !knownFile.MatchString(name) {
+		mistakes = append(mistakes, inOddNames(u.Scheme != "")...)
 	}
+	err = firstOf(name, mistakes...)
 	if err != nil {
 		return fmt.Errorf("%w. If you do mean a new SQLite file of that name, create it empty first", err)
 	}
@@ -103,9 +125,9 @@ func exists(path string) bool {
 }
 
 var (
-	quoted = regexp.MustCompile(`'(\\.|[^\\'])*'`)
+	quoted = regexp.MustCompile(`\\.|'(\\.|[^\\'])*'`)
 	// foreignKeyword matches the name of a variable, or another driver's name for a part of the address.
-	foreignKeyword = regexp.MustCompile(`(?i)^(host(name)?|server|address|port|db|dbname|database|user(name|_?id)?|uid|pass(word)?|pwd|sslmode|` +
+	foreignKeyword = regexp.MustCompile(`(?i)^(host(name)?|server|address|filename|data_?source|port|db|dbname|database|user(name|_?id)?|uid|pass(word)?|pwd|sslmode|` +
 		`conn(ection)?(_?str(ing)?)?|(pg|postgres_|db_|database_)[a-z_]+|\w*(url|uri|dsn))$`)
 )
 
@@ -114,21 +136,22 @@ func (u URL) CheckText() error {
 	if u.Scheme != "" {
 		return firstOf(u.Rest,
 			mistake{`\s#`, hasComment},
-			mistake{`^//:@`, "has an empty user name and password, as if the variables in it were not set"},
+			mistake{`^//:?@:?(/|$)`, "has an empty user name and host, as if the variables in it were not set"},
+			mistake{`(?i)^//[^:@/]*%3A[^:@/]*@`, "has %3A in its user name; write the colon before the password as it is, or give such a name as ?user="},
 			mistake{`^[^?]*\s\w+\s*=`, "mixes a URL with a string such as host=db dbname=app; put the parameters after a ?"})
 	}
 	return firstOf(quoted.ReplaceAllString(u.Rest, "''"),
 		mistake{`\s#[^=]*$|\s#\s`, hasComment},
 		mistake{`(^|\s)\w+=\s+\w+=`, "has a keyword with no value, which would take the next keyword for it; write ''"},
-		mistake{`^\w+\s*=\s*["']?(host|dbname|user|port|postgres(ql)?)(=|://)`, hasName})
+		mistake{`^\w+\s*=\s*["']?postgres(ql)?://|^[A-Z_]+\s*=\s*["']?(host|dbname|user|port)=`, hasName})
 }
 
-// CheckParts does the same for what the driver has made of it: the host, user and database, and the settings for the server.
-func (u URL) CheckParts(host, user, database string, settings map[string]string) error {
+// CheckParts does the same for what the driver has made of it: the names of the hosts, user and database, and the settings for the server.
+func (u URL) CheckParts(names []string, settings map[string]string) error {
 	password := mistake{`(?i)(password|pwd)\s*=`, hasSwallowed}
-	for _, part := range []string{host, user, database} {
-		err := firstOf(part, password, mistake{`[;,]\s*\w+\s*=`, hasSwallowed}, mistake{`://`, hasInnerURL},
-			mistake{`\$[{(]|^\$|\{\{`, hasVariable}, placeholder())
+	for _, name := range names {
+		err := firstOf(name, password, mistake{`[;,]\s*\w+\s*=|^(host|port|user|dbname|sslmode)=`, hasSwallowed},
+			mistake{`://|,[\w.-]+:\d+`, hasInnerURL}, variable(), mistake{`^<.*>$`, placeholder().cause})
 		if err != nil {
 			return err
 		}
@@ -138,7 +161,10 @@ func (u URL) CheckParts(host, user, database string, settings map[string]string)
 			return fmt.Errorf("dblease: DATABASE_URL has the keyword %s, which PostgreSQL does not know; %s, or a string such as "+
 				"host=db dbname=app user=app", name, alone)
 		}
-		if err := firstOf(name+" "+value, password, mistake{`^\S*://|^\S* +postgres(ql)?://`, hasInnerURL}); err != nil {
+		if name == "options" || name == "application_name" || strings.Contains(name, ".") { // these take any text
+			continue
+		}
+		if err := firstOf(name+" "+value, password, mistake{`://`, hasInnerURL}); err != nil {
 			return err
 		}
 	}

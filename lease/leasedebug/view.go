@@ -90,41 +90,81 @@ func span(ms float64) string {
 
 func percent(part, whole uint64) float64 { return 100 * float64(part) / float64(max(whole, 1)) }
 
-func newView(db *lease.DB, routes []route) *view {
-	s, waiters := db.LeaseStats(), db.Waiters()
-	v := &view{
-		Made:    time.Now(),
-		Backend: db.Info().Backend, Size: s.Size, Open: s.Open, InUse: s.InUse, Waiting: s.Waiting, Checkouts: s.Checkouts,
-		Timeouts: s.Timeouts, Shed: s.Shed, Busy: s.Busy, Statements: s.Statements, CacheHits: s.CacheHits,
-		HitRate: percent(s.CacheHits, s.CacheHits+s.Statements),
-		Holders: []holder{}, Waiters: newWaiters(waiters), Routes: routes,
-	}
-	for _, x := range db.Holders() {
-		v.Holders = append(v.Holders, newHolder(x))
-		// A route's total counts the holds that have not ended, or one that is stuck would seem to cost nothing.
-		if i := slices.IndexFunc(routes, func(r route) bool { return r.Name == x.Name }); i >= 0 {
-			routes[i].Held += millis(x.Held)
+// moment is who holds and who waits.
+type moment struct {
+	holders              []dberrors.Holder
+	waiters, lockWaiters []lease.Waiter
+	lockOwner            *dberrors.Holder
+}
+
+// takeMoment reads lists that each have their own lock. So it tries a few times to get ones that agree.
+func takeMoment(db *lease.DB) (m moment) {
+	for range 10 {
+		before, _ := db.WriteLock()
+		m.holders = db.Holders()
+		m.waiters = db.Waiters()
+		m.lockOwner, m.lockWaiters = db.WriteLock()
+		anyBlocked := slices.ContainsFunc(m.holders, func(h dberrors.Holder) bool { return h.Blocked })
+		sameOwner := (before == nil) == (m.lockOwner == nil) && (before == nil || before.Name == m.lockOwner.Name && !m.lockOwner.Blocked)
+		if sameOwner && (!anyBlocked || len(m.lockWaiters) > 0) {
+			break
 		}
 	}
+	return m
+}
+
+// addUnfinished counts the holds and waits that have not ended, or a route that is stuck would seem to cost nothing.
+func (m moment) addUnfinished(routes []route) {
+	of := func(name string) *route {
+		if i := slices.IndexFunc(routes, func(r route) bool { return r.Name == name }); i >= 0 {
+			return &routes[i]
+		}
+		return new(route)
+	}
+	for _, h := range m.holders {
+		of(h.Name).Held += millis(h.Held)
+	}
+	for _, w := range slices.Concat(m.waiters, m.lockWaiters) {
+		of(w.Name).Wait += millis(w.Waited)
+	}
+	for _, w := range m.lockWaiters {
+		of(w.Name).LockWait += millis(w.Waited)
+	}
+}
+
+func newView(db *lease.DB, routes []route) *view {
+	s, m := db.LeaseStats(), takeMoment(db)
+	m.addUnfinished(routes)
 	slices.SortFunc(routes, func(a, b route) int { return cmp.Or(cmp.Compare(b.Held, a.Held), cmp.Compare(a.Name, b.Name)) })
+	v := &view{
+		Made: time.Now(), Backend: db.Info().Backend, Size: s.Size, Open: s.Open, InUse: s.InUse, Waiting: len(m.waiters), Checkouts: s.Checkouts,
+		Timeouts: s.Timeouts, Shed: s.Shed, Busy: s.Busy, Statements: s.Statements, CacheHits: s.CacheHits,
+		HitRate: percent(s.CacheHits, s.CacheHits+s.Statements),
+		Holders: []holder{}, Waiters: newWaiters(m.waiters), Routes: routes,
+	}
+	for _, x := range m.holders {
+		v.Holders = append(v.Holders, newHolder(x))
+	}
 	for _, x := range db.Replicas() {
 		v.Replicas = append(v.Replicas, replica{x.Name, x.Problem, millis(x.Lag), x.InUse, x.Reads, percent(x.Reads, s.Statements)})
 	}
+	if len(v.Replicas) == 0 { // otherwise the holders include theirs
+		v.InUse = len(m.holders)
+	}
 	if v.Backend == dburl.SQLite {
-		v.WriteLock = newWriteLock(db, waiters)
+		v.WriteLock = newWriteLock(m)
 	}
 	return v
 }
 
-func newWriteLock(db *lease.DB, forConnections []lease.Waiter) *writeLock {
-	owner, waiters := db.WriteLock()
-	lock := &writeLock{Waiters: newWaiters(waiters)}
-	lock.OtherProcess = slices.ContainsFunc(waiters, func(w lease.Waiter) bool { return w.OtherProcess })
-	if i := slices.IndexFunc(forConnections, func(w lease.Waiter) bool { return w.NextWriter }); i >= 0 {
-		lock.NextWriter = forConnections[i].Name
+func newWriteLock(m moment) *writeLock {
+	lock := &writeLock{Waiters: newWaiters(m.lockWaiters)}
+	lock.OtherProcess = slices.ContainsFunc(m.lockWaiters, func(w lease.Waiter) bool { return w.OtherProcess })
+	if i := slices.IndexFunc(m.waiters, func(w lease.Waiter) bool { return w.NextWriter }); i >= 0 {
+		lock.NextWriter = m.waiters[i].Name
 	}
-	if owner != nil && owner.Held > 0 { // with no connection, it is only next
-		lock.Owner = new(newHolder(*owner))
+	if m.lockOwner != nil && m.lockOwner.Held > 0 { // with no connection, it is only next
+		lock.Owner = new(newHolder(*m.lockOwner))
 	}
 	return lock
 }

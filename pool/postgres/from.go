@@ -3,6 +3,7 @@ package postgres
 import (
 	"cmp"
 	"errors"
+	"maps"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -11,8 +12,7 @@ import (
 )
 
 // From starts with a copy of a configuration that was made for pgxpool: its address, size, lifetimes, hooks and tracer. Leave Config.URL
-// empty. Config.Size and [Configure] outrank it, though a size must agree with any pool_max_conns in its URL.
-// Each replica gets the same, but with the address, user and database in its own URL.
+// empty. Config.Size and [Configure] outrank it. Each replica gets the same, but with the address, user, database and settings in its own URL.
 //
 // Its BuildContextWatcherHandler is not used, so that a cancelled statement keeps its connection.
 func From(config *pgxpool.Config) Option { return func(o *options) { o.from = config.Copy() } }
@@ -28,6 +28,22 @@ func (o options) adopt(cfg pool.Config) (pool.Config, error) {
 	cfg.URL = o.from.ConnString()
 	cfg.Size = cmp.Or(cfg.Size, int(o.from.MaxConns))
 	return cfg, nil
+}
+
+// parse is parseURL, except that under [From] the size outranks any pool_max_conns in the URL, as MaxConns does for pgxpool.
+func (o options) parse(given pool.Config) (*pgxpool.Config, pool.Config, error) {
+	if o.from == nil {
+		return parseURL(given)
+	}
+	size := given.Size
+	given.Size = 0
+	config, cfg, err := parseURL(given)
+	if err != nil {
+		return nil, cfg, err
+	}
+	cfg.Size = size
+	cfg, err = cfg.Resolve()
+	return config, cfg, err
 }
 
 // merge returns the configuration from [From], with what it leaves open taken from ours.
@@ -55,6 +71,7 @@ func (o options) merge(ours *pgxpool.Config, cfg pool.Config) *pgxpool.Config {
 		cc.User = own.User
 		cc.Password = own.Password
 		cc.Database = own.Database
+		maps.Copy(cc.RuntimeParams, own.RuntimeParams)
 	}
 	return config
 }

@@ -93,7 +93,7 @@ type configured struct {
 
 // configure makes a pool whose clock starts at epoch.
 func configure(cfg pool.Config, o options, epoch time.Time) (configured, error) {
-	config, cfg, err := parseURL(cfg)
+	config, cfg, err := o.parse(cfg)
 	if err != nil {
 		return configured{}, err
 	}

@@ -48,7 +48,11 @@ func parseURL(given pool.Config) (*pgxpool.Config, pool.Config, error) {
 	if err != nil {
 		return nil, cfg, parseError(err)
 	}
-	if err := u.CheckParts(plain.Host, plain.User, plain.Database, plain.RuntimeParams); err != nil {
+	names := []string{plain.Host, plain.User, plain.Database}
+	for _, fallback := range plain.Fallbacks {
+		names = append(names, fallback.Host)
+	}
+	if err := u.CheckParts(names, plain.RuntimeParams); err != nil {
 		return nil, cfg, err
 	}
 	config, err := pgxpool.ParseConfig(text)

@@ -42,6 +42,17 @@ func FuzzPasswordsStayHidden(f *testing.F) {
 	})
 }
 
+func TestOddButValidStringsAreAccepted(t *testing.T) {
+	for _, text := range []string{
+		"postgres://:@127.0.0.1/app?user=app", "postgres://127.0.0.1/app?options=-c%20app.db_password%3Dx", "user=$svc dbname=a<b>",
+		`password=a\ #b`, `password=it\'s application_name='x # y'`, "password=host=1 host=127.0.0.1", "host=127.0.0.1 application_name=postgres://x",
+		"host=127.0.0.1 TimeZone=UTC",
+	} {
+		_, _, err := parseURL(pool.Config{URL: text})
+		require.NoError(t, err, text)
+	}
+}
+
 func TestAUserParameterMayHoldAnAtSign(t *testing.T) {
 	config, _, err := parseURL(pool.Config{URL: "postgres://127.0.0.1:5432/app?password=a@b&user=app@example.com"})
 	require.NoError(t, err)

@@ -127,6 +127,7 @@ func TestTheDebugPageSaysWhereTheWriteLockIs(t *testing.T) {
 		says("Another process has the write lock, and 5 writers wait for it")
 		require.Contains(t, p.text("h1"), "5 waiting (5 for the write lock)")
 		require.Regexp(t, `^5 × POST /orders, for up to`, p.text("#writers li"))
+		require.NotEqual(t, "0.0\u00a0ms", p.texts("#routes td[title='For the lock']")[0], "waits count before they end")
 		require.NoError(t, tx.Rollback())
 		writers.Wait()
 		p.open(url)
@@ -143,6 +144,13 @@ func TestTheDebugPageSaysWhereTheWriteLockIs(t *testing.T) {
 		defer second.Release()
 		db.MustExecContext(first, "COMMIT")
 		says("The next writer, POST /orders, waits for a connection")
+		second.Release()
+		writers.Wait()
+		_, third, err := db.Acquire(t.Context(), "third")
+		require.NoError(t, err)
+		defer third.Release()
+		write(1)
+		says("any next writer waits for a connection")
 	})
 }
 
