@@ -150,7 +150,7 @@ func TestPromise21AReplicasFailureIsNotTheCallers(t *testing.T) {
 		outside.MustExec(addUser, "di")
 		<-time.After(300 * time.Millisecond) // the promise is about this very time
 		r.request(func(ctx context.Context) { require.Equal(t, "4", r.text(ctx, count)) })
-		require.NotEmpty(t, r.Replicas()[0].Problem)
+		testdb.Until(t, "a poll has found it too far behind", func() bool { return r.Replicas()[0].Problem != "" })
 		testdb.Admin(t, standby.URL(), "SELECT pg_wal_replay_resume()")
 		r.awaitReplica()
 	})
