@@ -107,6 +107,8 @@ func (b *borrow) targetOf(ctx context.Context) (target, error) {
 	switch wanted := b.db.targetOf(ctx); {
 	case wanted.home == b.origin.home:
 		return wanted, nil
+	case wanted.tx != nil && b.origin.tx != nil && wanted.tx.Holder() == b.origin.tx.Holder(): // a pgx.Tx that has no lease
+		return wanted, nil
 	case wanted.tx != nil:
 		return target{}, errOtherTx
 	}

@@ -192,7 +192,16 @@ func differences() []difference {
 	}, {
 		page: "pgx.md", manual: "A batch whose arguments cannot be encoded runs none of its statements",
 		refuses: func(e *event) (bool, bool) {
-			return strings.HasPrefix(e.Do, "batch") && e.has("misfit"), e.says("cannot encode") || e.says(" arguments, got ")
+			misfit := strings.HasPrefix(e.Do, "batch") && e.has("misfit")
+			e.run.onlyPrepared = e.run.onlyPrepared || misfit && e.wasInTx
+			return misfit, e.says("cannot encode") || e.says(" arguments, got ")
+		},
+	}, {
+		page: "pgx.md", manual: "a batch's new statements are prepared before any of it runs, and that takes a transaction's snapshot",
+		excuses: func(e *event) {
+			if e.run.onlyPrepared && e.wasInTx && dberrors.Code(e.got.err) == "25001" && e.want.err == nil {
+				e.run.adrift = true
+			}
 		},
 	}, {
 		page: "pgx.md", manual: "So a queued `SET TRANSACTION ISOLATION LEVEL` may fail with 25001.",

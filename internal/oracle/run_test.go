@@ -33,6 +33,8 @@ type run struct {
 	cutShort bool // the rest of the current lease is left out, since its connection is gone
 	adrift   bool // the two databases may rightly differ from here on, so the rest of the program is left out
 
+	onlyPrepared bool // dblease has prepared a batch in a transaction and refused it, so the oracle never saw it
+
 	finding *finding
 	tally
 }

@@ -20,7 +20,6 @@ import (
 	"github.com/dblease/dblease/pool/postgres/internal/kept"
 	"github.com/dblease/dblease/pool/postgres/internal/link"
 	"github.com/dblease/dblease/pool/postgres/internal/standby"
-	"github.com/dblease/dblease/pool/postgres/internal/tenant"
 	"github.com/dblease/dblease/pool/postgres/internal/view"
 )
 
@@ -117,13 +116,11 @@ func (c *conn) Run(ctx context.Context, prepared pool.Statement, r *pool.Request
 	}
 }
 
-// admit starts a call, and refuses one that cannot be kept to its tenant. Nothing of the caller's has been sent if it fails.
+// admit starts a call. Nothing of the caller's has been sent if it fails.
 func (c *conn) admit(ctx context.Context, prepared pool.Statement, r *pool.Request) (err error) {
 	s := prepared.Own.(*view.Statement)
 	runsIn := noTx
 	switch {
-	case (s.Restarts || s.Chains) && (r.Settings != "" || r.SetUp != nil):
-		return tenant.ErrOutlasts
 	case c.isNext(r):
 	case c.link.InTx():
 		runsIn = callersTx

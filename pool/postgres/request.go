@@ -39,6 +39,9 @@ func (c *conn) Prepare(ctx context.Context, r *pool.Request) (pool.Statement, po
 	if err != nil {
 		return pool.Statement{}, c.outcome(err, 0)
 	}
+	if (s.Restarts || s.Chains) && (r.Settings != "" || r.SetUp != nil) {
+		return pool.Statement{}, c.outcome(tenant.ErrOutlasts, 0)
+	}
 	return c.explain(s, r), c.outcome(nil, 0)
 }
 
