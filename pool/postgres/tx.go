@@ -82,7 +82,7 @@ func (c *conn) queueLevel(ctx context.Context, r pool.TxRequest) error {
 	if err == nil {
 		err = c.link.StartCall(ctx) // a dead connection shows now, while the transaction can still move to another
 	}
-	if err == nil && depth == 0 && c.meddles { // it will begin before its first statement is known
+	if err == nil && depth == 0 && (c.meddles || r.SQL != "") { // it will begin before its first statement is known
 		err = c.discard(ctx, c.leftovers.BeforeTx())
 	}
 	if err == nil {
