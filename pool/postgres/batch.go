@@ -78,6 +78,9 @@ func (c *conn) runBatchInPgx(b *native.Batch) error {
 			expected++
 		}
 	}
+	if expected == 0 && b.Len() > 0 { // the server then answers once, that all is empty
+		expected = 1
+	}
 	results := c.pgx.SendBatch(c.call.ctx, &plain)
 	for range expected {
 		rows, err := results.Query()
