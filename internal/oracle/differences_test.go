@@ -209,6 +209,11 @@ func differences() []difference {
 			if e.Do == "batch" && dberrors.Code(e.want.err) == "25001" && dberrors.Code(e.got.err) != "25001" && !e.has("alone") {
 				e.run.adrift = true
 			}
+			inSetUpsTx := e.run.Lane == "pgbouncer" && e.run.Tenancy == "setup" && e.tenant != ""
+			setsLevel := len(e.SQL) > 1 && strings.Contains(e.SQL[0].Text, "SET TRANSACTION ISOLATION LEVEL")
+			if e.Do == "batch" && inSetUpsTx && setsLevel && dberrors.Code(e.got.err) == "25001" {
+				e.run.adrift = true
+			}
 		},
 	}, {
 		page: "pgx.md", manual: "If its commit fails, the first result already gives that error.",

@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	dberrors "github.com/dblease/dblease/errors"
 	"github.com/dblease/dblease/internal/testdb"
 )
 
@@ -42,7 +43,11 @@ func (w *twins) try(p program) (r *run) {
 	}
 	earlier := goleak.IgnoreCurrent()
 	defer func() {
-		if cause := recover(); cause != nil {
+		cause := recover()
+		if t, ok := cause.(trouble); ok && dberrors.Code(t.error) == "55P03" { // a new connection's set-up has met the program's own DDL
+			r.adrift = true
+			w.altered = true
+		} else if cause != nil {
 			r.find(fmt.Sprintf("panic of %T", cause), "%v", cause)
 			w.altered = true
 		}
