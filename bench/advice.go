@@ -155,13 +155,13 @@ func (s *sweep) noteServer(r *Report) {
 		r.note("The sizes %v were left out: max_connections allows %d connections.", s.skipped, s.limit)
 	}
 	for _, result := range r.Results {
-		if total := result.Size * s.Processes; !s.allows(result.Size) {
+		if !s.allows(result.Size) {
 			remedy := "Run fewer processes"
 			if most := s.limit / s.Processes; most > 0 {
 				remedy = fmt.Sprintf("Keep the size to %d or less", most)
 			}
 			r.note("%d connections in each of %d processes make %d, but max_connections allows %d. %s, or use PgBouncer.",
-				result.Size, s.Processes, total, s.limit, remedy)
+				result.Size, s.Processes, result.Size*s.Processes, s.limit, remedy)
 			return
 		}
 	}

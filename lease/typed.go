@@ -27,7 +27,9 @@ func Get[T any](ctx context.Context, db *DB, query string, args ...any) (T, erro
 // Select is [DB.SelectContext] with a typed result, whose elements are as [Get] would return them. With any error the result is nil.
 func Select[T any](ctx context.Context, db *DB, query string, args ...any) (all []T, err error) {
 	// In a slice, sqlx cannot scan NULL into a pointer, and lets one row's RawBytes overwrite another's.
-	if t := reflect.TypeFor[T](); t.Kind() == reflect.Pointer && !db.hasColumns(t.Elem()) || t == reflect.TypeFor[sql.RawBytes]() {
+	t := reflect.TypeFor[T]()
+	pointsToColumn := t.Kind() == reflect.Pointer && !scan.HasColumns(db.Mapper, t.Elem())
+	if pointsToColumn || t == reflect.TypeFor[sql.RawBytes]() {
 		return collect(Each[T](ctx, db, query, args...))
 	}
 	if err := db.SelectContext(ctx, &all, query, args...); err != nil {
@@ -69,7 +71,7 @@ func Each[T any](ctx context.Context, db *DB, query string, args ...any) iter.Se
 func scanNew[T any](db *DB, fill func(dest any) error) (T, error) {
 	var value, zero T
 	var dest any = &value
-	if t := reflect.TypeFor[T](); t.Kind() == reflect.Pointer && db.hasColumns(t.Elem()) {
+	if t := reflect.TypeFor[T](); t.Kind() == reflect.Pointer && scan.HasColumns(db.Mapper, t.Elem()) {
 		reflect.ValueOf(&value).Elem().Set(reflect.New(t.Elem()))
 		dest = value
 	}
@@ -77,11 +79,6 @@ func scanNew[T any](db *DB, fill func(dest any) error) (T, error) {
 		return zero, err
 	}
 	return value, nil
-}
-
-// hasColumns reports whether sqlx scans a row into the fields of t, and not one column into t itself.
-func (db *DB) hasColumns(t reflect.Type) bool {
-	return t.Kind() == reflect.Struct && !reflect.PointerTo(t).Implements(reflect.TypeFor[sql.Scanner]()) && len(db.Mapper.TypeMap(t).Index) > 0
 }
 
 // eachRow passes each row of a query to visit as a result of its own, until that returns false. If there is none, it passes an empty result,

@@ -105,7 +105,9 @@ func (b *benchCommand) Run(ctx context.Context, out io.Writer, command *kong.Con
 	if page == nil {
 		return err
 	}
-	if _, missing := os.Stat(b.HTML); report.Interrupted && (missing == nil || len(report.Results) == 0) {
+	_, statErr := os.Stat(b.HTML)
+	hasEarlier := statErr == nil
+	if report.Interrupted && (hasEarlier || len(report.Results) == 0) {
 		fmt.Fprintf(os.Stderr, "dblease: the sweep was interrupted, so %s is left as it was\n", b.HTML)
 		return err
 	}

@@ -115,7 +115,7 @@ func (ps *Plans) plan(mapper *reflectx.Mapper, t reflect.Type, columns []string)
 
 func newPlan(mapper *reflectx.Mapper, t reflect.Type, columns []string) *plan {
 	p := &plan{mapper: mapper, columns: columns}
-	if isScanner(t) || t.Kind() != reflect.Struct || len(reflectx.NewMapper("db").TypeMap(t).Index) == 0 {
+	if !HasColumns(reflectx.NewMapper("db"), t) {
 		if len(columns) == 1 {
 			p.fields = []field{newField(t, nil)}
 		}
@@ -175,4 +175,9 @@ func (p *plan) scan(dest reflect.Value, row []driver.Value) error {
 		}
 	}
 	return nil
+}
+
+// HasColumns reports whether sqlx scans a row into the fields of t, and not one column into t itself.
+func HasColumns(mapper *reflectx.Mapper, t reflect.Type) bool {
+	return t.Kind() == reflect.Struct && !isScanner(t) && len(mapper.TypeMap(t).Index) > 0
 }

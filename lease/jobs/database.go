@@ -82,8 +82,8 @@ func (q *databaseQueue) ownWrite(ctx context.Context, send func(context.Context)
 }
 
 // rows runs a statement, and returns its rows.
-func rows[T any](ctx context.Context, db *lease.DB, s statement, args ...any) (all []T, err error) {
-	err = db.SelectContext(ctx, &all, s.sql, args...)
+func rows[T any](ctx context.Context, db *lease.DB, s statement, args ...any) ([]T, error) {
+	all, err := lease.Select[T](ctx, db, s.sql, args...)
 	return all, s.explain(err)
 }
 

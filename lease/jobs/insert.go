@@ -66,11 +66,16 @@ func (b batch) values(args string) []any {
 	return []any{kind, args, b.attempts, millis(b.delay), at, b.priority, b.carried, b.trace}
 }
 
+// execer returns the transaction of the option In, or else the queue's DB.
+func (q *databaseQueue) execer(b batch) sqlx.ExecerContext {
+	return cmp.Or[sqlx.ExecerContext](b.tx, q.db)
+}
+
 // send runs a statement for the batch, and reports whether it added or found a job. If the caller wants that job's ID, it runs forID
 // instead, which needs a further grant.
 func (q *databaseQueue) send(ctx context.Context, b batch, plain, forID statement, args ...any) (bool, error) {
 	if b.id == nil {
-		return affects(ctx, cmp.Or[sqlx.ExecerContext](b.tx, q.db), plain, args...)
+		return affects(ctx, q.execer(b), plain, args...)
 	}
 	ids, err := rows[int64](lease.Uncached(ctx), q.db, forID, args...)
 	if len(ids) == 0 || err != nil {
@@ -86,7 +91,7 @@ func (q *databaseQueue) insert(ctx context.Context, b batch, parts [][]string) e
 		if len(part) > 1 {
 			s, args = q.sql.addMany, asJSON(part)
 		}
-		if _, err := affects(ctx, cmp.Or[sqlx.ExecerContext](b.tx, q.db), s, b.values(args)...); err != nil {
+		if _, err := affects(ctx, q.execer(b), s, b.values(args)...); err != nil {
 			return err
 		}
 	}

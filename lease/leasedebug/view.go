@@ -105,12 +105,19 @@ func takeMoment(db *lease.DB) (m moment) {
 		m.waiters = db.Waiters()
 		m.lockOwner, m.lockWaiters = db.WriteLock()
 		anyBlocked := slices.ContainsFunc(m.holders, func(h dberrors.Holder) bool { return h.Blocked })
-		sameOwner := (before == nil) == (m.lockOwner == nil) && (before == nil || before.Name == m.lockOwner.Name && !m.lockOwner.Blocked)
-		if sameOwner && (!anyBlocked || len(m.lockWaiters) > 0) {
+		if sameOwner(before, m.lockOwner) && (!anyBlocked || len(m.lockWaiters) > 0) {
 			break
 		}
 	}
 	return m
+}
+
+// sameOwner reports whether the write lock seems not to have changed hands between two looks.
+func sameOwner(before, after *dberrors.Holder) bool {
+	if before == nil || after == nil {
+		return before == after
+	}
+	return before.Name == after.Name && !after.Blocked
 }
 
 // addUnfinished counts the holds and waits that have not ended, or a route that is stuck would seem to cost nothing.

@@ -27,21 +27,17 @@ func (db *DB) BeginTx(ctx context.Context, txOptions pgx.TxOptions) (pgx.Tx, err
 	return asTx(db.begin(ctx, txOptions))
 }
 
-// WithTx returns a context whose calls join tx, as those on the context of an InTx do. So a job that is enqueued on it, and a function
-// that is given to AfterCommit, wait for tx to commit.
+// WithTx returns a context whose calls join a transaction, as those on the context of an InTx do. So a job that is enqueued on it, and a function
+// that is given to AfterCommit, wait for its commit.
 //
-// tx must be what a [DB]'s Begin or BeginTx returned, or a transaction nested in that. Otherwise calls on the context fail, and say why.
-// Only calls on that DB join it. As with tx itself, they run in the innermost nested transaction that is open.
-func WithTx(ctx context.Context, tx pgx.Tx) context.Context {
-	if own, ok := tx.(interface {
-		join(context.Context) context.Context
-	}); ok {
-		return own.join(ctx)
+// It must be what a [DB]'s Begin or BeginTx returned, or a transaction nested in that. Otherwise calls on the context fail, and say why.
+// Only calls on that DB join it. As with its own methods, they run in the innermost nested transaction that is open.
+func WithTx(ctx context.Context, transaction pgx.Tx) context.Context {
+	if own, ok := transaction.(*tx); ok {
+		return own.level.Join(ctx)
 	}
 	return context.WithValue(ctx, bridge.ScopeKey{}, bridge.ErrForeignTx)
 }
-
-func (t *tx) join(ctx context.Context) context.Context { return t.level.Join(ctx) }
 
 func asTx(t *tx, err error) (pgx.Tx, error) {
 	if err != nil {
